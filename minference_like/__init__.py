@@ -1,0 +1,50 @@
+"""Long prompts for Hugging Face Transformers: `model = minference_like.patch(model)`.
+
+Names load on first use, so importing the package imports neither PyTorch nor Transformers.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import DoesNotFitError as DoesNotFitError
+from .errors import FormatError as FormatError
+from .errors import InputError as InputError
+from .errors import MinferenceError as MinferenceError
+from .errors import MinferenceWarning as MinferenceWarning
+from .errors import NumericsError as NumericsError
+from .errors import OptionError as OptionError
+from .errors import UnsupportedCallError as UnsupportedCallError
+from .errors import UnsupportedModelError as UnsupportedModelError
+from .versions import check_versions
+
+if TYPE_CHECKING:
+    from .functional import attention as attention
+    from .loading import load as load
+    from .patches.api import patch as patch
+    from .patches.api import report as report
+    from .patches.api import unpatch as unpatch
+    from .patches.registry import Family as Family
+    from .patches.registry import register as register
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "functional": ["attention"],
+    "loading": ["load"],
+    "patches.api": ["patch", "unpatch", "report"],
+    "patches.registry": ["Family", "register"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = [*_HOMES, *(name for name in globals() if name.endswith(("Error", "Warning")))]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    check_versions()
+    value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

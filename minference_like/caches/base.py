@@ -1,0 +1,72 @@
+"""What a kind of cache decides: how tokens are stored, which are kept, and what that costs."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from torch import Tensor
+
+from ..kernels.pieces import Piece
+from ..patterns import Context
+from ..settings import check_choice
+
+if TYPE_CHECKING:
+    from .layer import CacheLayer
+
+
+class Geometry(NamedTuple):
+    """One token of one layer. Latent attention stores no values, so their width is 0."""
+
+    kv_heads: int
+    key_width: int
+    value_width: int
+    itemsize: int
+
+    @property
+    def token_bytes(self) -> int:
+        return self.kv_heads * (self.key_width + self.value_width) * self.itemsize
+
+
+@dataclass(frozen=True)
+class Policy:
+    """An exact cache that stays on the card while it fits. Subclasses are frozen dataclasses of their options."""
+
+    offload: bool = False  # Keep every layer on the host, whether or not it would fit on the card.
+    host_attention: bool | None = None  # Decode over host layers on the CPU. None: where that is measured faster.
+
+    rounds: ClassVar[bool] = False  # `store` loses precision.
+    evicts: ClassVar[bool] = False  # `keep` drops tokens.
+    skims: ClassVar[bool] = False  # `decode` reads only some tokens.
+
+    def __post_init__(self) -> None:
+        check_choice("offload", self.offload, (False, True))
+        check_choice("host_attention", self.host_attention, (None, False, True))
+
+    def stored_bytes(self, geometry: Geometry, prompt: int, later: int, layer: int, layers: int) -> int:
+        """Bytes of one row in one layer, after a first prompt and `later` more tokens."""
+        return (prompt + later) * geometry.token_bytes
+
+    def headroom(self, length: int) -> int:
+        """Spare tokens allocated for decoding."""
+        return min(max(length // 8, 16), 256)
+
+    def storable(self, tokens: int) -> int:
+        """How many of the latest `tokens`, which are exact, may go to `store` now."""
+        return tokens
+
+    def store(self, piece: Piece) -> Piece:
+        return piece
+
+    def queries_needed(self) -> int:
+        """How many of the prompt's last queries `keep` looks at."""
+        return 0
+
+    def keep(self, context: Context, layers: int) -> Tensor | None:
+        """For one row of a first prompt: ascending positions to keep, [KV heads, kept], or None for all."""
+        return None
+
+    def decode(self, layer: "CacheLayer", context: Context) -> Tensor | None:
+        """Attention for a decoding step, or None to attend to everything."""
+        return None
+
+    def check_geometry(self, geometry: Geometry) -> None:
+        """Raise if the options do not fit heads of this shape."""

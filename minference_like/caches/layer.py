@@ -1,0 +1,134 @@
+"""A `Store` behind Transformers' cache-layer interface, so that it can sit in an ordinary `DynamicCache`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
+
+from ..errors import UnsupportedCallError
+from ..kernels.masks import END
+from ..kernels.pieces import Piece, plain
+from .base import Policy
+from .store import Store
+
+
+class CacheLayer(CacheLayerMixin):
+    """Positions are the columns of the attention mask, whatever has been dropped since."""
+
+    supports_early_init = False
+
+    def __init__(self, policy: Policy, window: int = END, latent: bool = False) -> None:
+        self.store, self.window, self.latent = Store(policy), window, latent
+        self.is_sliding, self.is_croppable = window < END, not policy.evicts
+        self.record_past = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.store.clear()
+        self.evicted_at = 0  # The length when tokens were evicted.
+        self.row_starts: list[int] | None = None  # After eviction, where the kept tokens of each row begin.
+        self.derived: dict[str, Any] = {}  # Whatever attention has worked out for this prompt, to use again.
+        self.planned_until = 0  # The length up to which this layer's placement holds.
+
+    @property
+    def is_initialized(self) -> bool:  # type: ignore[override]
+        return self.store.length > 0
+
+    def as_piece(self, keys: Tensor, values: Tensor, start: int) -> Piece:
+        """Latent attention caches a latent and a rotary part: together they are its keys, and the first its values."""
+        return Piece(torch.cat([keys, values], -1), keys.shape[-1], start) if self.latent else Piece(keys, values, start)
+
+    def _assemble(self, which: int) -> Tensor | None:
+        if not (pieces := self.store.pieces()):
+            return None
+        self.store.link.drain()
+        parts = []
+        for piece in pieces:
+            part = plain(piece.values if which != self.latent else piece.keys)
+            parts.append((part[..., piece.values.shape[3] :] if self.latent and which else part).to(self.store.device))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
+
+    def _refuse_assignment(self, value: Tensor) -> None:
+        raise UnsupportedCallError("The keys and values of a patched model's cache cannot be replaced. Use a new DynamicCache.")
+
+    # Whole tensors on the card, put together on request. The patched model itself never asks for them.
+    keys = property(lambda self: self._assemble(0), _refuse_assignment)  # type: ignore[assignment]
+    values = property(lambda self: self._assemble(1), _refuse_assignment)  # type: ignore[assignment]
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """Nothing to do: the first write allocates."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Lets a stock model go on from this cache."""
+        if self.evicted_at:
+            raise UnsupportedCallError("Tokens were evicted from this cache, so only a patched model can go on from it.")
+        piece = self.as_piece(key_states, value_states, self.store.length)
+        self.store.write(piece, 0, key_states.shape[0], piece.stop)
+        return self.keys, self.values
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.store.length - self.store.first + query_length, self.store.first
+
+    def get_seq_length(self) -> int:
+        return self.store.length
+
+    def get_max_length(self) -> int:
+        return self.window if self.is_sliding else -1
+
+    def slide(self) -> None:
+        """Let go of what has left the sliding window, unless the cache is going to be rolled back."""
+        if self.is_sliding and not self.record_past:
+            self.store.drop_before(self.store.length - self.window + 1)
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        if self.store.policy.evicts:
+            raise UnsupportedCallError(
+                "Prompt lookup and assisted decoding roll the cache back, which an evicting cache cannot do. "
+                "Generate without them, or patch with kv='auto', 'int8' or 'int4'."
+            )
+        self.record_past = True
+
+    def crop(self, tokens_to_remove: int | Tensor) -> None:
+        """A negative count removes that many tokens; a positive one, as in Transformers 5.17, is the length to keep."""
+        count, length = int(tokens_to_remove), self.store.length
+        target = min(count, length) if count > 0 else max(length + count, 0)
+        if target == length:
+            return
+        if target == 0:
+            return self.reset()
+        if target < self.evicted_at:
+            raise UnsupportedCallError(
+                f"Cannot crop to {target} tokens: the first {self.evicted_at} were thinned out by eviction. "
+                "Run the shorter prompt afresh, or patch with kv='auto', 'int8' or 'int4'."
+            )
+        if not self.evicted_at and max(0, target - self.window + 1) < self.store.first:
+            raise UnsupportedCallError(
+                f"Cannot crop to {target} tokens: their sliding window has left the cache. "
+                "Call cache.activate_past_recording() before adding the tokens that you will remove."
+            )
+        self.store.cut_back(target)
+        self.derived.pop("pages", None)
+
+    def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.store.change_rows(change)
+        self.derived.pop("pages", None)
+        if self.row_starts is not None:
+            self.row_starts = change(torch.tensor(self.row_starts)).tolist()
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._change_rows(lambda x: x[torch.as_tensor(beam_idx).to(x.device)])
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.reorder_cache(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._change_rows(lambda x: x.repeat_interleave(repeats, 0))
+        self.planned_until = 0
+
+    def offload(self) -> None:
+        self.store.move(on_host=True)
+
+    def prefetch(self) -> None:
+        self.store.move(on_host=False)

@@ -1,0 +1,50 @@
+"""Joining a layer's sealed pieces, and moving them between the card and the host."""
+
+from dataclasses import replace
+
+import torch
+
+from ..kernels.devices import Link, copy_rows
+from ..kernels.packed import Packed
+from ..kernels.pieces import SEGMENT, Piece
+
+
+def joinable(first: Piece, second: Piece) -> bool:
+    """Whether two neighbours are stored alike, and meet between groups."""
+    a, b = first.keys, second.keys
+    if isinstance(a, Packed) and isinstance(b, Packed):
+        return a.skip + a.tokens == a.codes.shape[2] and b.skip == 0
+    return not isinstance(a, Packed) and not isinstance(b, Packed)
+
+
+def join(pieces: list[Piece], device: torch.device) -> Piece:
+    """One piece on `device` with the tokens of joinable neighbours."""
+    joined = []
+    for parts in zip(*(piece.tensors() for piece in pieces), strict=True):
+        sizes, like = [part.shape[2] for part in parts], parts[0]
+        whole = torch.empty(*like.shape[:2], sum(sizes), like.shape[3], dtype=like.dtype, device=device)
+        for target, part in zip(whole.split(sizes, 2), parts, strict=True):
+            copy_rows(target, part, non_blocking=part.device != whole.device)
+        joined.append(whole)
+    tokens, tensors = sum(piece.tokens for piece in pieces), iter(joined)
+    piece = pieces[0].map(lambda _: next(tensors)).each(lambda x: replace(x, tokens=tokens) if isinstance(x, Packed) else x)
+    return replace(piece, on_host=False)
+
+
+def to_host(piece: Piece, link: Link) -> list[Piece]:
+    """Start copying `piece` out, in parts that can come back one at a time."""
+    if piece.on_host:
+        return [piece]
+    return [replace(part.map(link.to_host), on_host=True) for part in piece.split(SEGMENT)]
+
+
+def to_card(pieces: list[Piece], link: Link) -> list[Piece]:
+    """Bring the pieces on the host back, in as few allocations as their formats allow."""
+    link.drain()
+    runs: list[list[Piece]] = []
+    for piece in pieces:
+        if runs and piece.on_host and runs[-1][-1].on_host and joinable(runs[-1][-1], piece):
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    return [join(run, link.device) if run[0].on_host else run[0] for run in runs]

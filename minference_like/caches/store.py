@@ -1,0 +1,162 @@
+"""Where one layer's keys and values are held."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..kernels import devices
+from ..kernels.masks import END
+from ..kernels.pieces import SEGMENT, Piece, Source, plain
+from . import segments
+from .base import Policy
+
+SMALL = 1024  # Decoded tokens collect on the card up to this many before they become a piece of their own.
+
+
+class Store:
+    """Sealed pieces, which never change, followed by a tail on the card that new tokens are written to.
+
+    The tail is exact. Sealing hands its tokens to the policy, which may round them, and to the host if `on_host`.
+    During a prompt the tail holds the prompt, or `stage` tokens of it where that is too much.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.device = devices.HOST
+        self.on_host = False
+        self.stage = END
+        self.clear()
+
+    def clear(self) -> None:
+        self.length = 0
+        self.sealed: list[Piece] = []
+        self.tail: Piece | None = None  # Longer than what has been written to it.
+        self.sent: list[Piece] = []  # Copies of the tail's front, on their way to the host while the layer computes.
+
+    @property
+    def link(self) -> devices.Link:
+        return devices.link_to(self.device)
+
+    @property
+    def first(self) -> int:
+        """The earliest position still held."""
+        return self.sealed[0].start if self.sealed else self.tail.start if self.tail else self.length
+
+    def pieces(self) -> list[Piece]:
+        if self.tail is None or self.tail.start == self.length:
+            return list(self.sealed)
+        return [*self.sealed, self.tail.cut(0, self.length)]
+
+    def source(self) -> Source:
+        return Source(self.pieces(), self.link if self.sealed else None)
+
+    def held_bytes(self, on_host: bool) -> int:
+        pieces = [*self.sealed, *self.sent, *([self.tail] if self.tail else [])]
+        storages = (x.untyped_storage() for piece in pieces if piece.on_host == on_host for x in piece.tensors())
+        return sum({id(storage): storage.nbytes() for storage in list(storages)}.values())
+
+    def write(self, new: Piece, row: int, batch: int, until: int) -> None:
+        """Put `new` at its positions, from `row` on, with room up to position `until`. Writing twice does no harm."""
+        tail = self.tail
+        frozen = tail is not None and plain(tail.keys).is_inference() and not torch.is_inference_mode_enabled()
+        if tail is None or new.stop > tail.stop or frozen:
+            self.length, self.device = new.start, plain(new.keys).device
+            tail = self._grow(new, batch, max(new.tokens, min(until - new.start, self.stage)))
+        at = new.start - tail.start
+        for buffer, part in zip(tail.tensors(), new.tensors(), strict=True):
+            buffer[row : row + part.shape[0], :, at : at + new.tokens] = part
+        self.length = new.stop
+
+    def _grow(self, like: Piece, batch: int, tokens: int) -> Piece:
+        held = self.length - self.tail.start if self.tail else 0
+        if self.policy.rounds or held >= min(self.stage, SMALL if self.on_host else SEGMENT):
+            self.seal(send_from=SMALL if self.stage == END else 0)
+        old = self.tail.cut(0, self.length) if self.tail and self.tail.start < self.length else None
+        start = old.start if old else self.length
+        size = self.length - start + tokens + self.policy.headroom(self.length + tokens)
+        tail = replace(like.map(lambda x: x.new_empty(batch, x.shape[1], size, x.shape[3])), start=start)
+        if old:
+            for buffer, part in zip(tail.tensors(), old.tensors(), strict=True):
+                buffer[:, :, : old.tokens] = part
+        self._drop_copies(0)
+        self.tail = tail
+        return tail
+
+    def send_ahead(self) -> None:
+        """Start copying out the whole segments that are finished, while later chunks compute."""
+        if self.on_host and self.tail and not (self.policy.rounds or self.policy.evicts):
+            while (start := self.sent[-1].stop if self.sent else self.tail.start) + SEGMENT <= self.length:
+                self.sent += segments.to_host(self.tail.cut(start, start + SEGMENT), self.link)
+
+    def _drop_copies(self, position: int) -> None:
+        if self.sent:
+            self.link.join()
+            self.sent = [piece for piece in self.sent if piece.stop <= position]
+
+    def seal(self, send_from: int = 0, as_it_is: bool = False) -> None:
+        """Seal what the policy lets go of, or all of the tail `as_it_is`. If this fails, nothing has changed."""
+        sealed, rest = list(self.sealed), None
+        if self.tail:
+            start = self.sent[-1].stop if self.sent else self.tail.start
+            stop = self.length if as_it_is else start + self.policy.storable(self.length - start)
+            sealed += self.sent
+            if stop > start:
+                piece = self.tail.cut(start, stop)
+                piece = piece if as_it_is else self.policy.store(piece)
+                last = sealed[-1] if sealed and self.policy.rounds and not as_it_is else None
+                if last and not last.on_host and max(last.tokens, piece.tokens) < SMALL and segments.joinable(last, piece):
+                    piece = segments.join([sealed.pop(), piece], self.device)
+                sealed.append(piece)
+            if stop < self.length:
+                rest = self.tail.cut(stop, self.length).map(lambda x: x.clone(memory_format=torch.contiguous_format))
+        if self.on_host and sum(piece.tokens for piece in sealed if not piece.on_host) >= send_from:
+            try:
+                sealed = [part for piece in sealed for part in segments.to_host(piece, self.link)]
+            finally:
+                self.link.join()
+        self.sealed, self.tail, self.sent = sealed, rest, []
+
+    def end_prompt(self) -> None:
+        """Give up the exact copy on the card, unless that is how this layer is kept."""
+        if self.on_host or self.policy.rounds:
+            self.seal()
+        self.stage = END
+
+    def move(self, on_host: bool) -> None:
+        if on_host and not self.on_host:
+            self.on_host = True
+            self.seal()
+        elif self.on_host and not on_host:
+            self.sealed, self.on_host = segments.to_card(self.sealed, self.link), False
+
+    def cut_back(self, length: int) -> None:
+        """Forget the positions from `length` on."""
+        self._drop_copies(length)
+        if self.tail and length <= self.tail.start:
+            self.tail = None
+        self.sealed = [piece.cut(0, length) for piece in self.sealed if piece.start < length]
+        self.length = length
+
+    def drop_before(self, position: int) -> None:
+        """Forget the earliest positions, once there are enough of them to be worth a copy."""
+        if position - self.first < self.policy.headroom(self.length - position):
+            return
+
+        def remainder(piece: Piece) -> Piece:
+            if piece.on_host and piece.start < position:
+                self.link.drain()
+            return piece.cut(position, END).map(torch.clone) if piece.start < position else piece
+
+        kept = [remainder(piece) for piece in self.pieces() if piece.stop > position]
+        self._drop_copies(0)
+        self.tail = kept.pop() if kept and self.tail and self.tail.start < self.length else None
+        self.sealed = kept
+
+    def change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.link.drain()
+        self._drop_copies(0)
+        for index, piece in enumerate(self.sealed):
+            self.sealed[index] = piece.map(change)
+        self.tail = self.tail and self.tail.map(change)

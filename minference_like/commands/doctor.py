@@ -1,0 +1,55 @@
+"""Show versions and devices, and which back end would run and why."""
+
+import argparse
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+from .. import __version__
+from ..tables import Table
+from ..units import show_bytes
+from ..versions import check_versions
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """It takes no flags."""
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _describe(device: Any) -> Iterator[tuple[str, str]]:
+    import torch
+
+    from ..kernels import devices, engine, library
+    from ..kernels.selfcheck import Problem
+
+    dtype = torch.float32 if device.type == "cpu" else torch.float16
+    name = f"{torch.cuda.get_device_name(device)} ({devices.architecture(device)}), " if device.type == "cuda" else ""
+    yield f"device {device}", f"{name}{show_bytes(devices.free_bytes(device) or 0)} free"
+    reason = engine.why_not_triton(device, dtype) if device.type == "cuda" else "Triton is for CUDA and ROCm cards"
+    yield "  back end", f"torch, because {reason}" if reason else "triton, because it is installed and supports this card"
+    own = ["torch"] if reason else ["triton", "torch"]
+    dense = library.candidates(torch.empty(1, 1, 1024, 128, dtype=dtype, device=device), 128) + own
+    for label, names, span in (("  dense", dense, 0), ("  sparse", own, 64)):
+        verdicts = ((name, engine.failure(name, Problem(device, dtype, 4, 128, 128, span=span))) for name in names)
+        yield label, ", then ".join(f"{name} ({f'FAILS: {why}' if why else 'self-check passed'})" for name, why in verdicts)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    rows = [("minference_like", __version__), ("python", platform.python_version())]
+    rows += [(name, _version(name)) for name in ("torch", "transformers", "accelerate", "triton", "flash-attn")]
+    print(Table(rows), end="\n\n", flush=True)
+    check_versions()
+    import torch
+
+    from ..kernels import devices
+
+    kind = devices.default_device().type
+    cards = [] if kind == "cpu" else [torch.device(kind, index) for index in range(torch.accelerator.device_count())]
+    print(Table([row for device in [*cards, devices.HOST] for row in _describe(device)]))

@@ -1,0 +1,1 @@
+"""Attention over tensors and block lists. Nothing here knows about patterns, caches or Transformers."""

@@ -1,0 +1,137 @@
+"""Choosing a kernel for each piece of attention, and remembering which ones ran."""
+
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..errors import OptionError, UnsupportedCallError, warn
+from ..settings import check_choice
+from . import devices, library, selfcheck, torch_backend, triton_backend
+from .masks import BlockList, Mask
+from .merge import Partial, merge, nothing
+from .packed import Packed
+from .pieces import TILE, Piece, Source, plain
+from .selfcheck import Problem
+
+BACKENDS = ("auto", "triton", "torch")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warn(message)
+
+
+def why_not_triton(device: torch.device, dtype: torch.dtype, width: int = 128, value_width: int = 128) -> str | None:
+    if not library.installed("triton"):
+        return "Triton is not installed"
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if device.type != "cuda" and not (device.type == "cpu" and interpreted):
+        return f"Triton needs a CUDA or ROCm card (or TRITON_INTERPRET=1 on the CPU), and the tensors are on {device}"
+    if dtype == torch.float64 or (dtype == torch.bfloat16 and device.type == "cpu"):
+        return f"Triton does not compute {dtype} on {device}"
+    if (arch := devices.architecture(device)).startswith("sm_") and int(arch[3:]) < 80:
+        return f"Triton needs sm_80 or later, and the card is {arch}"
+    if width > triton_backend.MAX_KEY_WIDTH or value_width > triton_backend.MAX_VALUE_WIDTH:
+        return f"keys {width} and values {value_width} wide are beyond the kernel's 576 and 512"
+    return None
+
+
+def run_kernel(name: str, q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: BlockList | None) -> Partial:
+    if name == "triton":
+        return triton_backend.attend(q, piece, scale, mask, blocks)
+    if isinstance(piece.keys, Packed):
+        tiles = (tile.each(plain) for tile in piece.split(TILE) if tile.start < mask.offset + q.shape[2])
+        return merge(run_kernel(name, q, tile, scale, mask, blocks) for tile in tiles)
+    k, v = piece.keys, plain(piece.values)
+    if name != "torch":
+        return library.causal(library.KERNELS[name], q, k, v, scale, mask.offset - piece.start)
+    if blocks is None:
+        return torch_backend.dense(q, k, v, piece.start, scale, mask)
+    return torch_backend.listed(q, k, v, piece.start, scale, mask, blocks)
+
+
+@functools.cache
+def failure(name: str, problem: Problem) -> str | None:
+    with torch.autocast(problem.device.type, enabled=False):
+        return selfcheck.failure(functools.partial(run_kernel, name), problem)
+
+
+class Engine:
+    """Runs attention on the back end that was asked for. `used` collects the names of the kernels that ran."""
+
+    def __init__(self, backend: str = "auto") -> None:
+        check_choice("backend", backend, BACKENDS)
+        self.requested = backend
+        self.used: set[str] = set()
+        self.fell_back = False
+
+    def backend(self, device: torch.device, dtype: torch.dtype, width: int, value_width: int) -> str:
+        """ "triton" or "torch". Asking for Triton where it cannot run is an error; losing it on a card warns."""
+        if self.requested == "torch" or (self.requested == "auto" and device.type != "cuda"):
+            return "torch"
+        reason = why_not_triton(device, dtype, width, value_width)
+        if reason is None:
+            return "triton"
+        if self.requested == "triton":
+            raise OptionError(f"backend='triton' cannot run: {reason}. Use backend='auto' or 'torch'.")
+        _warn_once(f"{reason}, so the slower PyTorch back end runs. Pass backend='torch' to choose it without this warning.")
+        return "torch"
+
+    def distrust(self, name: str, device: torch.device, reason: str, last_resort: bool = False) -> None:
+        """Act on a failed self-check: warn if another kernel may take over, else raise."""
+        message = f"The {name} kernel failed its self-check on {device}: {reason}."
+        if last_resort or self.requested == name:
+            raise UnsupportedCallError(f"{message} Try another backend=, dtype or device; see `minference-like doctor`.")
+        _warn_once(f"{message} The next kernel runs instead, which may be slower.")
+        self.fell_back |= name == "triton"
+
+    def kernel(self, q: Tensor, piece: Piece, mask: Mask, blocks: BlockList | None) -> str:
+        value_width = piece.values.shape[3]
+        names = ["torch"]
+        if self.backend(q.device, q.dtype, q.shape[3], value_width) == "triton":
+            names = ["triton", "torch"]
+        if self.requested != "triton" and blocks is None and mask.is_causal_only(q.shape[2], piece.start):
+            unpacks = isinstance(piece.keys, Packed) and names[0] == "triton"
+            names = names if unpacks else library.candidates(q, value_width) + names
+        if not devices.is_real_card(q.device):
+            return names[0]
+        problem = Problem.of(q, piece, mask, blocks)
+        for name in names:
+            if (reason := failure(name, problem)) is None:
+                break
+            self.distrust(name, q.device, reason, last_resort=name == "torch")
+        return name
+
+    def attend_piece(self, q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: BlockList | None = None) -> Partial:
+        name = self.kernel(q, piece, mask, blocks)
+        self.used.add(name)
+        return run_kernel(name, q, piece, scale, mask, blocks)
+
+    def attend(
+        self, q: Tensor, source: Source, scale: float, mask: Mask, blocks: BlockList | None = None, on_cpu: bool = False
+    ) -> Partial:
+        """Attention to all of `source`. With `on_cpu` the queries go to the pieces on the host, not those to the card."""
+        if len(source.pieces) == 1 and not source.pieces[0].on_host:
+            return self.attend_piece(q, source.pieces[0], scale, mask, blocks)
+        seen = source.cut(mask.offset - mask.window + 1, mask.offset + q.shape[2])
+        if not seen.pieces:
+            return nothing(q, source.pieces[0].values.shape[3])
+        stay = [piece for piece in seen.pieces if piece.on_host] if on_cpu and blocks is None else []
+        moved = Source([piece for piece in seen.pieces if not piece.on_host], seen.link) if stay else seen
+
+        def partials() -> Iterator[Partial]:
+            host_q = q.cpu() if stay else q  # Fetched first, so that the card works while the CPU does.
+            yield from (self.attend_piece(q, piece, scale, mask, blocks) for piece in moved.on_card())
+            if stay:
+                assert seen.link is not None
+                seen.link.drain()
+                host, host_mask = Engine("torch"), replace(mask, valid=None if mask.valid is None else mask.valid.cpu())
+                out, lse = merge(host.attend_piece(host_q, piece, scale, host_mask) for piece in stay)
+                self.used.add("host")
+                yield out.to(q.device), lse.to(q.device)
+
+        return merge(partials())

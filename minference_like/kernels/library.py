@@ -1,0 +1,94 @@
+"""Dense causal attention on library kernels that also return the log-sum-exp."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import devices
+from .merge import Partial, merge, nothing
+
+# (q, k, v, scale, causal). Libraries disagree on where the diagonal lies, so `causal` is only asked of squares.
+Kernel = Callable[[Tensor, Tensor, Tensor, float, bool], Partial]
+
+
+def cpu_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, bias: Tensor | None = None) -> Partial:
+    width, spare = v.shape[-1], k.shape[-1] - v.shape[-1]
+    if spare > 0:  # The kernel wants equal widths. Latent values are the front of their keys, which then stand in.
+        v = k if v.stride() == k.stride() and v.data_ptr() == k.data_ptr() else F.pad(v, (0, spare))
+    elif spare < 0:
+        q, k = F.pad(q, (0, -spare)), F.pad(k, (0, -spare))
+    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal, attn_mask=bias, scale=scale)
+    return (out[..., :width] if spare > 0 else out), lse
+
+
+def flash_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Partial:
+    out, lse, *_ = torch._scaled_dot_product_flash_attention(q, k, v, is_causal=causal, scale=scale)
+    return out, lse
+
+
+def cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Partial:
+    out, lse, *_ = torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, is_causal=causal, scale=scale)
+    return out, lse.reshape(out.shape[:-1])
+
+
+def flash_attn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Partial:
+    from flash_attn import flash_attn_func
+
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out, lse, _ = flash_attn_func(q, k, v, softmax_scale=scale, causal=causal, return_attn_probs=True)
+    return out.transpose(1, 2), lse
+
+
+KERNELS: dict[str, Kernel] = {"cpu-sdpa": cpu_sdpa, "cudnn": cudnn, "flash-attn": flash_attn, "sdpa": flash_sdpa}
+
+
+@functools.cache
+def installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def candidates(q: Tensor, value_width: int) -> list[str]:
+    """The libraries that take this problem, fastest first."""
+    if q.device.type == "cpu":
+        return ["cpu-sdpa"]
+    width, arch = q.shape[-1], devices.architecture(q.device)
+    if q.device.type != "cuda" or q.element_size() != 2 or width != value_width or width % 8 or width > 256:
+        return []
+    generation = int(arch[3:]) if arch.startswith("sm_") else 80
+    if generation < 80:
+        return []
+    # cuDNN leads from Hopper on, but builds a plan for every new shape, which only a long chunk repays.
+    names = ["cudnn"] if generation >= 90 and width <= 128 and q.shape[2] >= 1024 else []
+    if installed("flash_attn") and not devices.is_fake(q):
+        names.append("flash-attn")
+    return [*names, "sdpa"]
+
+
+def _unmasked(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Partial:
+    batch, heads, queries, width = q.shape
+    if queries > 16 or heads == k.shape[1]:
+        return kernel(q, k, v, scale, False)
+    # Few queries: the heads of a group become rows of one tile, so that their keys are read once.
+    out, lse = kernel(q.reshape(batch, k.shape[1], -1, width), k, v, scale, False)
+    return out.reshape(batch, heads, queries, -1), lse.reshape(batch, heads, queries)
+
+
+def causal(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, scale: float, offset: int) -> Partial:
+    """Causal attention with the first query at key `offset`, as a rectangle before the diagonal and a square on it."""
+    queries, keys = q.shape[2], k.shape[2]
+    if offset >= keys - 1:
+        return _unmasked(kernel, q, k, v, scale)
+    if offset < 0 or offset + queries > keys:  # Some queries lie before these keys, or after them.
+        cut = -offset if offset < 0 else keys - offset
+        head = nothing(q[:, :, :cut], v.shape[-1]) if offset < 0 else causal(kernel, q[:, :, :cut], k, v, scale, offset)
+        rest = causal(kernel, q[:, :, cut:], k, v, scale, offset + cut)
+        return torch.cat([head[0], rest[0]], 2), torch.cat([head[1], rest[1]], 2)
+    square = kernel(q, k[:, :, offset : offset + queries], v[:, :, offset : offset + queries], scale, True)
+    return merge([square, _unmasked(kernel, q, k[:, :, :offset], v[:, :, :offset], scale)]) if offset else square

@@ -1,0 +1,80 @@
+"""What a query may see: a rule per token (`Mask`) and a list of key spans per query block (`BlockList`)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+BLOCK = 64
+END = 2**30  # Fills the unused end of a list. It lies past every key, and sums with it still fit 32 bits.
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Causal attention for queries at `offset`, `offset + 1`, ..., narrowed by the other fields."""
+
+    offset: int
+    window: int = END  # The model's own sliding window, the query's position included.
+    sink: int = 0  # Keys before this position are exempt from `local`, but not from `window`.
+    local: int = END
+    valid: Tensor | None = None  # [batch, key positions]; False on padding.
+
+    def allows(self, q_pos: Tensor, k_pos: Tensor) -> Tensor:
+        """The rule without `valid`, on positions that broadcast against each other."""
+        behind = q_pos - k_pos
+        return (behind >= 0) & (behind < self.window) & ((k_pos < self.sink) | (behind < self.local))
+
+    def is_causal_only(self, queries: int, first_key: int) -> bool:
+        return self.valid is None and self.offset + queries - first_key <= min(self.window, self.local)
+
+
+def query_blocks(offset: int, queries: int, rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The first and last query of each block. Blocks start at multiples of `rows`, so the outer two may be short."""
+    starts = torch.arange(offset // rows, cdiv(offset + queries, rows), device=device) * rows
+    return starts.clamp(min=offset), (starts + rows).clamp(max=offset + queries) - 1
+
+
+@dataclass(frozen=True)
+class BlockList:
+    """For each block of `rows` queries, the runs of `span` keys that it reads.
+
+    `starts` is int32, [batch or 1, lists, query blocks, entries]: ascending key positions, then `END`. Spans need not
+    be aligned but must not overlap. There is one list per query head, per KV head, or one for all heads.
+    A span of 1 lists single columns.
+    """
+
+    starts: Tensor
+    span: int = BLOCK
+    rows: int = BLOCK
+
+    @classmethod
+    def from_keep(cls, keep: Tensor, span: int = BLOCK, rows: int = BLOCK, starts: Tensor | None = None) -> "BlockList":
+        """List the entries where `keep` is true. They begin at `starts`, by default at multiples of `span`."""
+        entries = keep.shape[-1]
+        if starts is None:
+            starts = torch.arange(entries, device=keep.device) * span
+        slot = keep.cumsum(-1).mul_(keep)  # Slot 0 collects what is dropped.
+        listed = torch.full((*keep.shape[:-1], entries + 1), END, dtype=torch.int32, device=keep.device)
+        listed.scatter_(-1, slot, starts.int().expand(keep.shape))
+        return cls(listed[..., 1:].contiguous(), span, rows)
+
+    def bounds(self, mask: Mask, queries: int, start: int, stop: int) -> Tensor:
+        """[..., 2]: each list's range of entries that touch a key in `start:stop` which the block can see."""
+        first, last = query_blocks(mask.offset, queries, self.rows, self.starts.device)
+        low = (first - mask.window + 1).clamp(min=start) - self.span + 1
+        high = (last + 1).clamp(max=stop).maximum(low)
+        edges = torch.stack([low, high], -1).int().expand(*self.starts.shape[:-1], 2).contiguous()
+        return torch.searchsorted(self.starts, edges, out_int32=True)
+
+    def to_dense(self, offset: int, queries: int, keys: int) -> Tensor:
+        """[batch or 1, lists, queries, keys], true where a key is listed. For references and pictures."""
+        positions = torch.arange(keys, dtype=torch.int32, device=self.starts.device)
+        positions = positions.expand(*self.starts.shape[:-1], keys).contiguous()
+        begun = torch.searchsorted(self.starts, positions, right=True)
+        ended = torch.searchsorted(self.starts, positions - self.span, right=True)
+        block = torch.arange(offset, offset + queries, device=positions.device) // self.rows - offset // self.rows
+        return (begun > ended)[:, :, block]

@@ -1,0 +1,79 @@
+"""Keys and values rounded to 2, 4 or 8 bits, in the layout that both back ends read."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .masks import cdiv
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Stands for a [batch, heads, tokens, width] tensor whose elements are `low + step * code`.
+
+    Channel c is in byte `c // (8 // bits)`, low bits first. A group that shares `low` and `step` is `group` tokens
+    of one channel if `per_channel`, else `group` channels of one token.
+    """
+
+    codes: Tensor
+    step: Tensor
+    low: Tensor
+    bits: int
+    group: int
+    per_channel: bool
+    width: int
+    tokens: int
+    skip: int = 0  # Stored tokens before the first one in view: a cut need not fall between groups.
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.codes.shape[0], self.codes.shape[1], self.tokens, self.width
+
+    def narrow(self, dim: int, start: int, length: int) -> "Packed":
+        """A view, as `Tensor.narrow` gives. Along the width it can only drop the end."""
+        if dim == 2:
+            return replace(self, skip=self.skip + start, tokens=length)
+        if dim == 3:
+            assert start == 0
+            return replace(self, width=length)
+        codes, step, low = (part.narrow(dim, start, length) for part in (self.codes, self.step, self.low))
+        return replace(self, codes=codes, step=step, low=low)
+
+    def trimmed(self) -> "Packed":
+        """The same view, holding only the groups that it touches."""
+        unit = self.group if self.per_channel else 1
+        first, stop = self.skip // unit, cdiv(self.skip + self.tokens, unit)
+        codes, step, low = self.codes[:, :, first * unit : stop * unit], self.step, self.low
+        return replace(self, codes=codes, step=step[:, :, first:stop], low=low[:, :, first:stop], skip=self.skip % unit)
+
+    def unpack(self) -> Tensor:
+        """The tokens in view, in the dtype that they came from. Call it on tiles."""
+        part = self.trimmed()
+        codes = part.codes
+        if self.bits < 8:
+            codes = torch.stack([(codes >> shift) & (2**self.bits - 1) for shift in range(0, 8, self.bits)], -1)
+            codes = codes.flatten(-2)
+        axis = 2 if self.per_channel else 3
+        groups = codes.float().unflatten(axis, (-1, self.group))
+        groups = torch.addcmul(part.low.unsqueeze(axis + 1), groups, part.step.unsqueeze(axis + 1), out=groups)
+        return groups.flatten(axis, axis + 1)[:, :, part.skip : part.skip + self.tokens, : self.width].to(self.low.dtype)
+
+
+def pack(x: Tensor, bits: int, group: int, per_channel: bool) -> Packed:
+    """Round `x`. With `per_channel`, `group` must divide the number of tokens."""
+    tokens, width = x.shape[2:]
+    per_byte, axis, top = 8 // bits, 2 if per_channel else 3, 2**bits - 1
+    spare = -width % (per_byte if per_channel else group)
+    wide = F.pad(x.float(), (0, spare, 0, 0), mode="replicate") if spare else x.float()
+    groups = wide.unflatten(axis, (-1, group))
+    low, high = groups.amin(axis + 1, keepdim=True), groups.amax(axis + 1, keepdim=True)
+    step = ((high - low) / top).to(x.dtype)
+    codes = (groups - low).div_(step.float().clamp(min=1e-30)).round_().clamp_(0, top).to(torch.uint8)
+    codes = codes.flatten(axis, axis + 1)
+    packed = codes[..., ::per_byte].contiguous()
+    for place in range(1, per_byte):
+        packed |= codes[..., place::per_byte] << (place * bits)
+    step, low = step.squeeze(axis + 1).contiguous(), low.squeeze(axis + 1).to(x.dtype).contiguous()
+    return Packed(packed, step, low, bits, group, per_channel, width, tokens)

@@ -1,0 +1,78 @@
+"""A back end proves itself on a small input, against float64, before it is trusted with a card."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .masks import BlockList, Mask, cdiv
+from .merge import Partial
+from .packed import Packed, pack
+from .pieces import Piece, plain
+from .reference import error_bound, reference
+
+Attend = Callable[[Tensor, Piece, float, Mask, BlockList | None], Partial]
+
+
+class Problem(NamedTuple):
+    """Whatever makes a back end run different code."""
+
+    device: torch.device
+    dtype: torch.dtype
+    group: int
+    width: int
+    value_width: int
+    decoding: bool = False
+    padded: bool = False
+    span: int = 0
+    list_per_head: bool = False
+    bits: int = 0
+
+    @classmethod
+    def of(cls, q: Tensor, piece: Piece, mask: Mask, blocks: BlockList | None) -> "Problem":
+        heads, keys = q.shape[1], piece.keys
+        lists = (0, False) if blocks is None else (blocks.span, blocks.starts.shape[1] == heads)
+        shape = (heads // keys.shape[1], q.shape[3], piece.values.shape[3], q.shape[2] == 1, mask.valid is not None)
+        return cls(q.device, q.dtype, *shape, *lists, keys.bits if isinstance(keys, Packed) else 0)
+
+
+def sample(problem: Problem, queries: int = 150, keys: int = 352) -> tuple[Tensor, Piece, float, Mask, BlockList | None]:
+    """Seeded inputs of the problem's kind, on the CPU. The global random state is left alone."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(2, *shape, generator=generator, device="cpu", dtype=torch.float32)
+
+    queries, heads = 1 if problem.decoding else queries, 2 * problem.group
+    q = random(heads, queries, problem.width).to(problem.dtype)
+    k, v = random(2, keys, problem.width).to(q.dtype), random(2, keys, problem.value_width).to(q.dtype)
+    piece = Piece(pack(k, problem.bits, 32, True), pack(v, problem.bits, 32, False)) if problem.bits else Piece(k, v)
+    mask, blocks = Mask(keys - queries, valid=random(keys) > -1 if problem.padded else None), None
+    if problem.span:
+        count = cdiv(keys, 64) - mask.offset // 64
+        keep = random(heads if problem.list_per_head else 2, count, cdiv(keys, problem.span)) > -0.3
+        blocks = BlockList.from_keep(keep, problem.span)
+    return q, piece, problem.width**-0.5, mask, blocks
+
+
+def failure(attend: Attend, problem: Problem, queries: int = 150, keys: int = 352) -> str | None:
+    """Why `attend` cannot be trusted with this kind of problem, or None if it can."""
+    q, piece, scale, mask, blocks = sample(problem, queries, keys)
+    k, v, device = plain(piece.keys), plain(piece.values), problem.device
+    exact, exact_lse = reference(q.double(), k.double(), v.double(), scale, mask, blocks)
+    # Whatever is wrong with a kernel shows far above 1e-5, while fp32 kernels sum in orders of their own.
+    bound = max(error_bound(exact, reference(q, k, v, scale, mask, blocks)[0]), 1e-5)
+    mask = Mask(mask.offset, valid=None if mask.valid is None else mask.valid.to(device))
+    blocks = blocks and BlockList(blocks.starts.to(device), blocks.span)
+    try:
+        out, lse = (x.cpu().double() for x in attend(q.to(device), piece.map(lambda x: x.to(device)), scale, mask, blocks))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Compilers, drivers and imports each fail with types of their own.
+        return f"{type(error).__name__}: {str(error).strip()[-200:]}"
+    if not (error_seen := float((out - exact).abs().max())) <= bound:
+        return f"it is off by {error_seen:.2g} on a test input, where {bound:.2g} is allowed"
+    if not torch.allclose(lse, exact_lse, atol=0.02, rtol=0):
+        return "its log-sum-exp is wrong on a test input"
+    return None

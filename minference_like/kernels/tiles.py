@@ -1,0 +1,36 @@
+"""Tile shapes of the attention kernel, by architecture. The tests compile each and read its registers."""
+
+from typing import NamedTuple
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# 16-bit heads up to 128 wide. The first tile that suits a problem is its default.
+_NARROW = {
+    "sm_80": (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(64, 32, 4, 3)),
+    "sm_89": (Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(64, 32, 4, 2)),
+    "sm_90": (Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3)),
+    "gfx942": (Tile(128, 64, 4, 1), Tile(64, 64, 4, 1), Tile(64, 32, 4, 1)),
+}
+SHARED_BYTES = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+
+
+def candidates(arch: str, width: int, itemsize: int, rows: int, span: int, packed: bool) -> list[Tile]:
+    """Tiles for `rows` query rows that share a list of spans (0: all keys; 1: columns), the default first."""
+    if arch not in _NARROW:  # Other cards get the table with the least shared memory of their make.
+        arch = "gfx942" if arch.startswith("gfx") else "sm_89"
+    row_bytes = width * itemsize
+    if row_bytes > 512:
+        tiles = [Tile(16, 16, 4, 1)] if row_bytes > 1280 or rows <= 16 else [Tile(32, 16, 8, 1)]
+    elif rows <= 16:
+        tiles = [Tile(16, 64 if row_bytes <= 256 and not packed else 32, 4, 2)]
+    elif row_bytes > 256 or itemsize > 2 or packed or span == 1:
+        tiles = [Tile(64, 32, 8, 1 if arch == "gfx942" else 2)]
+    else:
+        tiles = [tile for tile in _NARROW[arch] if tile.rows <= max(rows, 64)]
+    return list(dict.fromkeys(tile._replace(keys=min(tile.keys, span)) if span > 1 else tile for tile in tiles))

@@ -1,0 +1,156 @@
+"""The wrapper around the base model's forward: it checks and plans a call, and rolls the cache back if it fails."""
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules import module as torch_modules
+from transformers import DynamicCache
+
+from ..caches.layer import CacheLayer
+from ..errors import InputError, NumericsError
+from ..kernels import devices
+from ..kernels.engine import Engine
+from ..patterns import Dense
+from ..planning.fit import Job
+from ..planning.shape import Shape
+from . import placement, refusals
+from .adoption import adopt
+from .compat import CACHE, take_cache
+from .dual_chunk import DualChunk
+from .generation import GENERATION
+from .padding import Padding
+from .progress import prefill_bar
+from .reports import Report
+from .run import CURRENT, Run
+from .state import Patch
+from .undo import by_keyword
+
+
+def _hidden_is_watched(patch: Patch) -> bool:
+    """Whether a hook could keep hidden states that we would write over."""
+    layers = patch.layers
+    around = [patch.part("embedding"), patch.part("norm"), *layers]
+    hooks = [*torch_modules._global_forward_hooks.values(), *torch_modules._global_forward_pre_hooks.values()]
+    for module in around + [layer.input_layernorm for layer in layers if hasattr(layer, "input_layernorm")]:
+        hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    # Transformers leaves its own hooks in place; they keep nothing unless hidden states are asked for.
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
+
+def _place(run: Run, shape: Shape, kwargs: dict[str, Any]) -> None:
+    patch, options, generation = run.patch, run.patch.options, GENERATION.get()
+    if not run.is_prompt and run.length <= run.layers[0].planned_until:
+        run.chunk_size = run.layers[0].derived["chunk_size"]
+        return
+    keeps_all = refusals.asked_for("output_hidden_states", kwargs, patch.base.config)
+    run.in_place = not keeps_all and not _hidden_is_watched(patch)
+    copies = len(run.layers) + 2 if keeps_all else 3 if not run.in_place else 1 if run.borrowed is None else 2
+    sizes = [options.chunk_size, generation.chunk_tokens * run.batch if generation else None]
+    future = generation.tokens_to_come(run.length) if generation else None
+    job = Job(
+        run.tokens, run.batch, run.past, future if future is not None else 0 if run.is_prompt else -1, run.keeps_cache,
+        copies, not isinstance(options.pattern, Dense), min(filter(None, sizes), default=None),
+    )  # fmt: skip
+    plan = placement.arrange(patch, shape, job, run.layers, run.is_prompt)
+    run.chunk_size, run.hidden_on_host, run.homes = plan.chunk_size, plan.hidden_on_host, plan.homes
+    patch.hidden_home = plan.homes[0] if plan.hidden_on_host else None
+    run.layers[0].derived["chunk_size"] = plan.chunk_size
+    for layer, stage in zip(run.layers, plan.stages, strict=True):
+        layer.store.stage = stage
+
+
+def _begin(patch: Patch, kwargs: dict[str, Any]) -> Run:
+    """Check and plan the call, and rewrite `kwargs` for the stock forward."""
+    base, options = patch.base, patch.options
+    batch, tokens = refusals.prompt_size(kwargs)
+    refusals.check_call(patch, kwargs)
+    shape = patch.family.shape(base.config, base.dtype.itemsize, placement.shards_of(patch))
+    cache = take_cache(kwargs)
+    if cache is None and refusals.asked_for("use_cache", kwargs, base.config):
+        cache = DynamicCache()
+    if cache is None:
+        layers = [CacheLayer(options.policy, window, patch.family.latent) for window in shape.windows]
+    else:
+        layers = adopt(cache, options.policy, shape.windows, patch.family.latent)
+    past, generation = layers[0].store.length, GENERATION.get()
+    if (held := layers[0].store.pieces()) and held[0].keys.shape[0] != batch:
+        raise InputError(
+            f"The cache has {held[0].keys.shape[0]} rows and the call {batch}. "
+            "Pass as many rows, or widen the cache with cache.batch_repeat_interleave(n)."
+        )
+    is_prompt = not past or (tokens > 1 and not (generation and generation.is_decoding(cache)))
+    padding = Padding.read(kwargs.get("attention_mask"), batch, past, tokens)
+    run = Run(
+        patch, layers, padding, Engine(options.backend), batch, past, tokens, is_prompt, cache is not None, 0,
+        frozenset(kwargs), borrowed=kwargs.get("inputs_embeds"), can_retry=placement.shards_of(patch) == 1,
+        dual_chunk=DualChunk.of(base.config),
+    )  # fmt: skip
+    _place(run, shape, kwargs)
+    refusals.check_run(run, kwargs)
+    if is_prompt:
+        refusals.warn_about_positions(run)
+    if generation:
+        generation.note(cache, run.length)
+    if hasattr(base, "prepare_positions"):  # Qwen-1 reads the mask, which we are about to take away.
+        base.prepare_positions(kwargs, cache)
+    # Transformers passes a 4-D mask on as it is, so this one keeps it from building a length-by-length mask.
+    kwargs.update({CACHE: cache, "attention_mask": torch.empty(0, 0, 0, 0, dtype=torch.bool)})
+    return run
+
+
+def _check_range(run: Run) -> None:
+    if not run.checksums or devices.is_fake(run.checksums[0]):
+        return
+    finite = torch.stack([checksum.to(run.checksums[0].device) for checksum in run.checksums]).isfinite().tolist()
+    if not all(finite):
+        raise NumericsError(
+            f"Activations overflowed float16 in layer {finite.index(False)}. "
+            "Load the model with dtype=torch.bfloat16, or with torch.float32 on a card without it."
+        )
+
+
+def _report(run: Run, seconds: float, record: int) -> Report:
+    engine, home = run.engine, run.homes[0]
+    geometry = run.patch.family.shape(run.patch.base.config, 1).geometry
+    backend = engine.backend(home, run.patch.base.dtype, geometry.key_width, geometry.value_width)
+    now = devices.high_water_bytes(home)
+    return Report(
+        "torch" if engine.fell_back else backend, tuple(sorted(engine.used)), run.tally.density, run.padding.tokens,
+        seconds, now if now > record else run.peak_bytes, run.chunk_size,
+        *(sum(layer.store.held_bytes(on_host) for layer in run.layers) for on_host in (False, True)),
+    )  # fmt: skip
+
+
+def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any) -> Any:
+    if not patch.active:
+        return original(*args, **kwargs)
+    kwargs = by_keyword(original, args, kwargs)
+    with torch.no_grad():
+        run = _begin(patch, kwargs)
+    began, record = time.perf_counter(), devices.high_water_bytes(run.homes[0]) if run.is_prompt else 0
+    run.bar = prefill_bar(run.batch * run.tokens, patch.options.progress) if run.is_prompt else None
+    token = CURRENT.set(run)
+    try:
+        with torch.no_grad():
+            output = original(**kwargs)
+        _check_range(run)
+    except BaseException:
+        for layer in run.layers:
+            layer.store.link.drain()
+            layer.crop(run.past - layer.store.length)
+        raise
+    finally:
+        CURRENT.reset(token)
+        if run.bar is not None:
+            run.bar.close()
+    for layer in run.layers:
+        layer.slide()
+    if run.is_prompt:
+        for home in set(run.homes):
+            devices.synchronize(home)
+        patch.lent.append(weakref.ref(output[0]))
+        patch.report = _report(run, time.perf_counter() - began, record)
+    return output

@@ -1,0 +1,118 @@
+"""The wrapper around a language model's forward: logits on demand, and the loss in chunks."""
+
+import copy
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from ..errors import InputError, UnsupportedCallError
+from . import placement, refusals
+from .lazy_logits import LazyLogits
+from .state import Patch
+from .undo import by_keyword
+
+_LOGITS = 2**25  # Computed at once.
+_OUTPUTS: ContextVar[list[Any] | None] = ContextVar("minference_like_outputs", default=None)
+
+
+class _Given(nn.Module):
+    """A decoder that returns its input, so that the model's own forward runs only its head and what follows it."""
+
+    def __init__(self, output_type: type) -> None:
+        super().__init__()
+        self.output_type = output_type
+
+    def forward(self, *args: Any, inputs_embeds: Tensor, **kwargs: Any) -> Any:
+        return self.output_type(last_hidden_state=inputs_embeds)
+
+
+def _fingerprint(head: nn.Module) -> list[Any]:
+    weights = [(x.dtype, x.device, None if x.is_inference() or x.is_meta else x._version) for x in head.parameters()]
+    adapters = ("disable_adapters", "active_adapters")
+    return weights + [str(getattr(module, name, None)) for module in head.modules() for name in adapters]
+
+
+class _Head:
+    """Hidden states to logits as the model would have computed them during the call, even after `unpatch`."""
+
+    def __init__(self, model: Any, base: nn.Module, output_type: type, device: torch.device) -> None:
+        self.model, self.device = object.__new__(type(model)), device
+        vars(self.model).update(vars(model))
+        self.model._modules = {name: _Given(output_type) if part is base else part for name, part in model._modules.items()}
+        self.model.config = copy.copy(model.config)
+        self.autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        self.fingerprint = _fingerprint(model.get_output_embeddings())
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        if _fingerprint(self.model.get_output_embeddings()) != self.fingerprint:
+            raise UnsupportedCallError(
+                "These logits are computed when they are read, and the model's head has changed or moved since the call. "
+                "Index or clone() the logits before changing the model."
+            )
+        with torch.no_grad(), torch.autocast(self.device.type, *self.autocast):
+            return type(self.model).forward(self.model, inputs_embeds=hidden.to(self.device), return_dict=True).logits
+
+
+def _loss(model: Any, logits: Tensor, labels: Tensor, step: int, kwargs: dict[str, Any]) -> Tensor:
+    passed = {name: kwargs[name] for name in ("num_items_in_batch", "ignore_index", "shift_labels") if name in kwargs}
+    if model.loss_function is not ForCausalLMLoss:  # A loss of the caller's own may need every token at once.
+        return model.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **passed)
+    ignored, targets, count = passed.get("ignore_index", -100), passed.get("shift_labels"), passed.get("num_items_in_batch")
+    targets = (F.pad(labels, (0, 1), value=ignored)[..., 1:] if targets is None else targets).reshape(logits.shape[:2])
+    sums = [
+        model.loss_function(logits[row, at : at + step], None, logits.shape[-1], 1, ignored, part.contiguous())
+        for row in range(len(targets))
+        for at, part in zip(range(0, targets.shape[1], step), targets[row].split(step), strict=True)
+    ]
+    total = torch.stack(sums).sum()
+    return total / torch.as_tensor((targets != ignored).sum() if count is None else count).to(total.device)
+
+
+def remember_output(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    output = original(*args, **kwargs)
+    if (outputs := _OUTPUTS.get()) is not None:
+        outputs.append(output)
+    return output
+
+
+def project(original: Callable[..., Any], patch: Patch, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Bring hidden states that were kept on the host to the head."""
+    if hidden.is_cpu and patch.hidden_home is not None:
+        hidden = hidden.to(patch.hidden_home)
+    return original(hidden, *args, **kwargs)
+
+
+def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any) -> Any:
+    if not patch.active:
+        return original(*args, **kwargs)
+    kwargs, model = by_keyword(original, args, kwargs), patch.top
+    batch, tokens = refusals.prompt_size(kwargs)
+    keep, labels = kwargs.get("logits_to_keep", 0), kwargs.get("labels")
+    eager = placement.shards_of(patch) > 1 or refusals.asked_for("output_router_logits", kwargs, model.config)
+    if eager or tokens == 1 or not (isinstance(keep, int) and keep == 0):
+        with torch.no_grad():
+            return original(**kwargs)
+    if labels is not None and labels.numel() != batch * tokens and kwargs.get("shift_labels") is None:
+        raise InputError(f"labels is {list(labels.shape)} and the prompt [{batch}, {tokens}]. Pass one label for each token.")
+
+    outputs: list[Any] = []
+    token = _OUTPUTS.set(outputs)
+    try:
+        with torch.no_grad():
+            output = original(**{**kwargs, "labels": None, "logits_to_keep": 1, "return_dict": True})
+    finally:
+        _OUTPUTS.reset(token)
+    last, (decoded,) = output.logits, outputs
+    step = max(1, _LOGITS // last.shape[-1])
+    step = min(step, patch.options.chunk_size or step)
+    head = _Head(model, patch.base, type(decoded), last.device)
+    logits = LazyLogits(decoded.last_hidden_state, head, last, step)
+    loss = None if labels is None else _loss(model, logits, labels, step, kwargs)
+    output = type(output)(**{**output, "loss": loss, "logits": logits})
+    as_dict = model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]
+    return output if as_dict else output.to_tuple()

@@ -1,0 +1,101 @@
+"""Calls that a patched model cannot answer as the stock model would. They are refused before any work."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, UnsupportedCallError, warn
+from ..kernels.devices import is_fake
+from .run import Run
+from .state import Patch
+
+_FOREIGN = ("cu_seq_lens_q", "cu_seq_lens_k", "position_bias", "softcap", "s_aux", "sliding_window", "head_mask", "block_table")
+
+
+def asked_for(name: str, kwargs: dict[str, Any], config: Any) -> bool:
+    value = kwargs.get(name)
+    return bool(getattr(config, name, False) if value is None else value)
+
+
+def prompt_size(kwargs: dict[str, Any]) -> tuple[int, int]:
+    ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
+    if (ids is None) == (embeds is None):
+        raise InputError("The model needs exactly one of input_ids and inputs_embeds. Pass one of them.")
+    prompt, dims = (ids, 2) if embeds is None else (embeds, 3)
+    if isinstance(prompt, Tensor) and not prompt.numel():
+        raise InputError("The prompt is empty. Pass at least one token.")
+    if not isinstance(prompt, Tensor) or prompt.dim() != dims:
+        raise InputError("Pass input_ids as a tensor of [batch, tokens], or inputs_embeds as [batch, tokens, hidden].")
+    return prompt.shape[0], prompt.shape[1]
+
+
+def check_call(patch: Patch, kwargs: dict[str, Any]) -> None:
+    config = patch.base.config
+    if patch.base.training:
+        raise UnsupportedCallError(
+            "The model is in training mode, and a patched model runs without gradients. "
+            "Call model.eval(), or minference_like.unpatch(model) to train."
+        )
+    if asked_for("output_attentions", kwargs, config):
+        raise UnsupportedCallError("A patched model never builds attention matrices. Unpatch it for output_attentions=True.")
+    if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
+        raise UnsupportedCallError("A patched model's attention is causal. Unpatch it for is_causal=False.")
+    if foreign := [name for name in _FOREIGN if kwargs.get(name) is not None]:
+        raise UnsupportedCallError(f"A patched model does not honour {', '.join(foreign)}. Leave that out, or unpatch the model.")
+
+
+def _jumps(positions: Tensor | None, valid: Tensor | None) -> bool:
+    """Whether the positions of neighbouring real tokens ever differ by other than one."""
+    if positions is None or positions.shape[-1] < 2 or is_fake(positions):
+        return False
+    jumps = positions.diff() != 1
+    if valid is not None:
+        real = valid[:, -positions.shape[-1] :].to(jumps.device)
+        jumps = jumps & real[:, 1:] & real[:, :-1]
+    return bool(jumps.any())
+
+
+def check_run(run: Run, kwargs: dict[str, Any]) -> None:
+    config, policy, padding = run.patch.base.config, run.patch.options.policy, run.padding
+    positions, rows = kwargs.get("position_ids"), range(run.batch)
+    packs = not run.keeps_cache or "flash" in str(config._attn_implementation)
+    if packs and kwargs.get("attention_mask") is None and _jumps(positions, None):
+        raise UnsupportedCallError(
+            "position_ids start over within a row, which the stock model reads as packed sequences. "
+            "Pass them as a padded batch, or unpatch the model."
+        )
+    if asked_for("output_router_logits", kwargs, config) and run.batch * run.tokens > run.chunk_size:
+        raise UnsupportedCallError(
+            f"Router logits are not collected across chunks. Pass output_router_logits=False, or patch with a "
+            f"chunk_size of at least {run.batch * run.tokens}."
+        )
+    if run.dual_chunk is not None:
+        if _jumps(positions, padding.valid) or any(padding.has_gaps(row, 0) for row in rows):
+            raise UnsupportedCallError(
+                "Dual Chunk Attention needs each row's tokens at consecutive positions. Pad on the left, and pass no position_ids."
+            )
+    if policy.evicts and not run.past and any(padding.has_gaps(row, run.length) for row in rows):
+        raise UnsupportedCallError("An evicting cache needs padding on the left. Set tokenizer.padding_side = 'left'.")
+    slides = min(layer.window for layer in run.layers) < run.length
+    if policy.evicts or policy.skims:
+        if slides or (run.dual_chunk is not None and not run.dual_chunk.is_within_first(run)):
+            feature = "a sliding window shorter than the context" if slides else "Dual Chunk Attention past its first chunk"
+            raise UnsupportedCallError(f"kv={type(policy).__name__.lower()!r} does not work with {feature}. Use 'auto', 'int8' or 'int4'.")
+    if run.dual_chunk is not None and slides:
+        raise UnsupportedCallError("Dual Chunk Attention does not combine with a sliding window. Remove one from the config.")
+
+
+def warn_about_positions(run: Run) -> None:
+    config, longest = run.patch.base.config, max(run.padding.counts)
+    if longest > (window := getattr(config, "max_position_embeddings", None) or longest):
+        warn(
+            f"The prompt has {longest:,} tokens and the model's window is {window:,}. All of it runs, as with the stock "
+            "model, but answers may be poor. Shorten the prompt or use a model with a longer window."
+        )
+    frequencies = getattr(run.patch.part("rotary"), "inv_freq", None)
+    if frequencies is not None and frequencies.dtype in (torch.float16, torch.bfloat16):
+        warn(
+            f"The rotary frequencies were rounded to {frequencies.dtype}, which ruins far positions. "
+            "Load with from_pretrained(..., dtype=...) instead of calling .to(dtype) or .half() on the model."
+        )

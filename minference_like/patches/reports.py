@@ -1,0 +1,39 @@
+"""What the last prompt cost."""
+
+from dataclasses import dataclass
+
+from ..tables import Table, Tabular
+from ..units import show_bytes
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Tabular):
+    backend: str  # "triton" or "torch".
+    kernels: tuple[str, ...] = ()  # Those that ran, library kernels included.
+    density: float = 1.0  # Key blocks computed, over those of dense causal attention.
+    tokens: int = 0  # Over all rows, without padding.
+    seconds: float = 0.0
+    peak_bytes: int = 0  # On a card, of tensors; on the CPU, of the process, sampled after each chunk.
+    chunk_size: int = 0
+    cache_device_bytes: int = 0
+    cache_host_bytes: int = 0
+
+    @property
+    def cache(self) -> str:
+        """Where the cache lives: "device", "host", "device and host" or "none"."""
+        places = [("device", self.cache_device_bytes), ("host", self.cache_host_bytes)]
+        return " and ".join(name for name, size in places if size) or "none"
+
+    def table(self) -> Table:
+        speed = f" ({self.tokens / self.seconds:,.0f} tokens/s)" if self.seconds else ""
+        return Table(
+            [
+                ("tokens", f"{self.tokens:,}, in chunks of {self.chunk_size:,}" if self.tokens else "no prompt has run yet"),
+                ("time", f"{self.seconds:.2f} s{speed}"),
+                ("back end", self.backend + (f" (kernels: {', '.join(self.kernels)})" if self.kernels else "")),
+                ("density", f"{self.density:.3f}"),
+                ("peak memory", show_bytes(self.peak_bytes)),
+                ("cache on the device", show_bytes(self.cache_device_bytes)),
+                ("cache on the host", show_bytes(self.cache_host_bytes)),
+            ]
+        )

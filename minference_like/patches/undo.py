@@ -1,0 +1,46 @@
+"""Changing one instance in ways that can be taken back."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+_ABSENT = "absent"  # Text rather than a sentinel object, so that it survives `deepcopy` and pickling.
+
+
+class Undo:
+    def __init__(self) -> None:
+        self._changes: list[tuple[nn.Module, str, Any, Any]] = []
+
+    def set(self, module: nn.Module, name: str, value: Any) -> None:
+        self._changes.append((module, name, vars(module).get(name, _ABSENT), value))
+        vars(module)[name] = value
+
+    def wrap(self, module: nn.Module, wrapper: Callable[..., Any], *bound: Any, method: str = "forward") -> None:
+        """Route a method through `wrapper(original, *bound, ...)`, inside accelerate's placement hook if there is one."""
+        name = "_old_forward" if method == "forward" and "_old_forward" in vars(module) else method
+        original = getattr(module, name)
+        # A partial, because a closure would still point at this module after `deepcopy`.
+        self.set(module, name, functools.update_wrapper(functools.partial(wrapper, original, *bound), original))
+
+    def restore(self) -> None:
+        while self._changes:
+            module, name, before, ours = self._changes.pop()
+            # accelerate moves a forward between these two names as its hooks come and go.
+            for slot in ("forward", "_old_forward") if name.endswith("forward") else (name,):
+                if vars(module).get(slot) is not ours:
+                    continue
+                if slot == name and isinstance(before, str) and before == _ABSENT:
+                    del vars(module)[slot]
+                else:
+                    vars(module)[slot] = ours.args[0] if name.endswith("forward") else before
+
+
+def by_keyword(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, all by name."""
+    names = list(inspect.signature(method).parameters) if args else []
+    if twice := kwargs.keys() & names[: len(args)]:
+        raise TypeError(f"forward() got multiple values for argument {twice.pop()!r}")
+    return {**dict(zip(names, args, strict=False)), **kwargs}

@@ -1,0 +1,33 @@
+"""Sink and window (Xiao et al., "Efficient Streaming Language Models with Attention Sinks")."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..kernels.masks import BLOCK, END, BlockList, cdiv
+from ..settings import check_int
+from .base import Context, Pattern, Selection
+
+
+@dataclass(frozen=True)
+class AShape(Pattern):
+    """A query sees the first `n_init` keys and the latest `n_local`, its own included."""
+
+    n_init: int = 128
+    n_local: int = 3968
+
+    def __post_init__(self) -> None:
+        check_int("n_init", self.n_init, 0)
+        check_int("n_local", self.n_local, 1)
+
+    def select(self, context: Context) -> Selection | None:
+        sink, length = max(0, self.n_init - context.origin), context.offset + context.q.shape[2]
+        if sink + self.n_local >= length:
+            return None
+        first, last = (edge[:, None] for edge in context.query_blocks())
+        sinks = cdiv(sink, BLOCK)
+        entry = torch.arange(sinks + cdiv(self.n_local, BLOCK) + 1, device=first.device)
+        window_start = ((first - self.n_local + 1) // BLOCK).clamp(min=sinks)
+        starts = torch.where(entry < sinks, entry, window_start + entry - sinks) * BLOCK
+        starts = starts.masked_fill(starts > last, END).int()
+        return Selection((BlockList(starts[None, None]),), sink, self.n_local)

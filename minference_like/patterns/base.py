@@ -1,0 +1,83 @@
+"""What a pattern is given, and what it gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.engine import Engine
+from ..kernels.masks import BLOCK, END, BlockList, cdiv, query_blocks
+from ..kernels.pieces import Piece, Source
+
+
+@dataclass
+class Context:
+    """A chunk of queries and the keys before them. Positions count from the first of those keys."""
+
+    q: Tensor
+    source: Source
+    offset: int  # Position of the first query.
+    scale: float
+    engine: Engine
+    layer: int = 0
+    origin: int = 0  # Real tokens before position 0, which a window or a dual chunk has cut off.
+    valid: Tensor | None = None  # [batch, keys]
+    memo: dict[str, Any] = field(default_factory=dict)  # Lives as long as this layer works on these keys.
+
+    @property
+    def keys(self) -> int:
+        return self.source.stop
+
+    def query_blocks(self, rows: int = BLOCK) -> tuple[Tensor, Tensor]:
+        return query_blocks(self.offset, self.q.shape[2], rows, self.q.device)
+
+    def blocks_behind(self, size: int = BLOCK) -> Tensor:
+        """[query blocks, key blocks]: 0 on the diagonal, positive before it, negative in the future."""
+        first, _ = self.query_blocks(size)
+        return first[:, None] // size - torch.arange(cdiv(self.keys, size), device=first.device)
+
+
+class Summary(NamedTuple):
+    """Stand-ins for blocks that are not read: each listed column of `means` counts as `BLOCK` keys."""
+
+    means: Piece
+    columns: BlockList
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Disjoint lists of keys, narrowed token by token by `sink` and `local` as in `Mask`."""
+
+    lists: tuple[BlockList, ...]
+    sink: int = 0
+    local: int = END
+    summary: Summary | None = None
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Chooses the keys that each block of queries reads. Subclasses are frozen dataclasses of their options."""
+
+    def select(self, context: Context) -> Selection | None:
+        """The keys for one chunk of queries, or None for all of them."""
+        raise NotImplementedError
+
+    def parts(self, context: Context) -> "list[tuple[Pattern, list[int] | None]]":
+        """The patterns that run in this layer, each with its query heads (None: all)."""
+        return [(self, None)]
+
+    def dense_tail(self) -> int:
+        """How many of the prompt's last queries read every key."""
+        return 0
+
+    def check_model(self, layers: int, heads: int) -> None:
+        """Raise if the options do not fit a model of this size."""
+
+
+@dataclass(frozen=True)
+class Dense(Pattern):
+    """Every query reads every earlier key."""
+
+    def select(self, context: Context) -> None:
+        return None

@@ -1,0 +1,5 @@
+from dataclasses import dataclass
+from .base import Pattern
+@dataclass(frozen=True)
+class Sparse(Pattern):
+    pass

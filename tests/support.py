@@ -1,0 +1,118 @@
+"""Tiny random models, and the comparison with stock that most tests make."""
+
+import copy
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import minference_like as ml
+from minference_like.patches.compat import CACHE
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "glm", "glm4", "phi3"]
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+needs_fake_card = pytest.mark.skipif(torch.version.cuda is None, reason="fake cards need a CUDA build of torch")
+BACKENDS = ["torch", pytest.param("triton", marks=needs_triton)]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+_LATENT = dict(
+    num_key_value_heads=4, kv_lora_rank=32, q_lora_rank=24, qk_nope_head_dim=12, qk_rope_head_dim=8, v_head_dim=16,
+    head_dim=8, n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, n_group=1, topk_group=1,
+)  # fmt: skip
+_EXTRA = {
+    "mistral": dict(sliding_window=None),
+    "qwen3_moe": dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16),
+    "glm4_moe_lite": _LATENT,
+    "deepseek_v3": dict(_LATENT, first_k_dense_replace=1),
+}
+
+
+def tiny_config(family="llama", **changes):
+    fields = dict(
+        vocab_size=128, hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4,
+        num_key_value_heads=2, head_dim=16, max_position_embeddings=16384, initializer_range=0.15,
+        pad_token_id=0, bos_token_id=None, eos_token_id=None,
+    )  # fmt: skip
+    config = AutoConfig.for_model(family, **{**fields, **_EXTRA.get(family, {}), **copy.deepcopy(changes)})
+    config.eos_token_id = None
+    return config
+
+
+def tiny(family="llama", seed=0, dtype=torch.float32, **changes):
+    """Its weights are large enough for attention to matter: a wrong key moves the logits far past the tolerance."""
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(tiny_config(family, **changes), dtype=dtype).eval()
+
+
+def pair(family="llama", config=None, **options):
+    """A stock model and a patched copy."""
+    stock = tiny(family, **(config or {})).requires_grad_(False)
+    return stock, ml.patch(copy.deepcopy(stock), **options)
+
+
+def prompt(tokens, batch=1, seed=1):
+    return torch.randint(1, 128, (batch, tokens), generator=torch.Generator().manual_seed(seed))
+
+
+def padded(*lengths, side="left"):
+    columns, lengths = torch.arange(max(lengths)), torch.tensor(lengths)[:, None]
+    mask = (columns.flip(0) if side == "left" else columns) < lengths
+    return {"input_ids": prompt(len(columns), len(lengths)) * mask, "attention_mask": mask.long()}
+
+
+def close(ours, theirs, within=2e-4):
+    torch.testing.assert_close(ours, theirs, atol=within, rtol=0)
+
+
+def cache_of(output):
+    return output[CACHE]
+
+
+def on(cache):
+    return {CACHE: cache}
+
+
+def generated(model, new=6, **inputs):
+    """The new tokens, and the logits of each step."""
+    out = model.generate(**inputs, max_new_tokens=new, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    return out.sequences[:, -new:], torch.stack(out.logits, 1)
+
+
+def same_generation(ours, theirs, **inputs):
+    (tokens, logits), (expected_tokens, expected) = generated(ours, **inputs), generated(theirs, **inputs)
+    assert torch.equal(tokens, expected_tokens)
+    close(logits, expected)
+
+
+def rows_equal_solo_runs(model, batch, solo_model=None):
+    _, logits = generated(model, **batch)
+    for row, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"], strict=True)):
+        close(logits[row], generated(solo_model or model, input_ids=ids[mask.bool()][None])[1][0])
+
+
+def watch_tokens(modules):
+    """A list that gains the number of tokens of every call of `modules`."""
+    seen = []
+    for module in modules:
+        module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:-1].numel()))
+    return seen
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    end = "<|im_end|>"
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=end, pad_token=end, extra_special_tokens=["<|im_start|>"], chat_template=template
+    )

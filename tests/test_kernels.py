@@ -1,0 +1,180 @@
+"""Each back end against float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import BACKENDS, DEVICE, needs_triton
+
+import minference_like as ml
+from minference_like.kernels import devices, engine, library, selfcheck, torch_backend, triton_backend
+from minference_like.kernels.engine import Engine
+from minference_like.kernels.masks import BlockList, Mask, cdiv
+from minference_like.kernels.pieces import Piece, Source
+from minference_like.kernels.reference import error_bound, reference
+
+FP32_FLOOR = 4e-6  # Plain fp32 code can be luckier than any other order of summing.
+
+
+def qkv(queries, keys, heads=7, kv_heads=1, width=32, value_width=None, dtype=torch.float32, batch=1, size=1.0):
+    torch.manual_seed(0)
+    shapes = [(heads, queries, width), (kv_heads, keys, width), (kv_heads, keys, value_width or width)]
+    q, k, v = (torch.randn(batch, *shape, device=DEVICE) for shape in shapes)
+    return (q * size).to(dtype), (k * size).to(dtype), v.to(dtype)
+
+
+def assert_accurate(out, q, k, v, mask=None, blocks=None, lse=None):
+    mask, scale = mask or Mask(k.shape[2] - q.shape[2]), q.shape[3] ** -0.5
+    exact, exact_lse = reference(q.double(), k.double(), v.double(), scale, mask, blocks)
+    bound = max(error_bound(exact, reference(q, k, v, scale, mask, blocks)[0]), FP32_FLOOR)
+    assert out.shape == exact.shape
+    assert (out - exact).abs().max() <= bound
+    if lse is not None:
+        torch.testing.assert_close(lse.double(), exact_lse, atol=1e-4, rtol=0)
+
+
+@pytest.fixture(autouse=True)
+def outputs_start_as_nan(monkeypatch):
+    launch = triton_backend.launch
+
+    def poisoned(inputs, out, lse, *rest):
+        launch(inputs, out.fill_(torch.nan), lse.fill_(torch.nan), *rest)
+
+    monkeypatch.setattr(triton_backend, "launch", poisoned)
+
+
+def test_reference_is_sdpa_with_the_diagonal_at_the_bottom_right():
+    q, k, v = qkv(5, 12, 4, 2, dtype=torch.float64)
+    mask = torch.ones(5, 12, dtype=torch.bool, device=DEVICE).tril(7)
+    expected = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+    torch.testing.assert_close(reference(q, k, v, 32**-0.5, Mask(7))[0], expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("queries, keys", [(1, 1), (1, 1001), (65, 65), (129, 129), (65, 1001), (1001, 1001), (1, 3000)])
+def test_dense(backend, dtype, queries, keys):
+    q, k, v = qkv(queries, keys, dtype=dtype)
+    out = ml.attention(q, k, v, backend=backend)
+    assert out.dtype == dtype
+    assert_accurate(out, q, k, v)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("width, value_width", [(5, 5), (80, 80), (96, 40), (192, 128), (64, 100), (256, 256), (576, 512)])
+def test_widths(backend, width, value_width):
+    q, k, v = qkv(40, 70, 2, 1, width, value_width, torch.float16)
+    assert_accurate(ml.attention(q, k, v, backend=backend), q, k, v)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("queries, keys, sink, local", [(1, 129, 4, 32), (129, 129, 0, 1), (100, 1001, 70, 130), (333, 333, 4, 100)])
+def test_a_shape(backend, queries, keys, sink, local):
+    q, k, v = qkv(queries, keys)
+    out = ml.attention(q, k, v, "a_shape", {"n_init": sink, "n_local": local}, backend)
+    assert_accurate(out, q, k, v, Mask(keys - queries, sink=sink, local=local))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("span, rows, lists", [(64, 64, 2), (64, 64, 6), (128, 128, 1), (32, 32, 2), (1, 64, 6)])
+@pytest.mark.parametrize("narrowed", [False, True])
+def test_lists_over_pieces(backend, span, rows, lists, narrowed):
+    """Unaligned spans, empty lists, padding, a window, and keys that come in two pieces."""
+    q, k, v = qkv(90, 301, 6, 2, batch=2, dtype=torch.float16)
+    valid = torch.rand(2, 301, device=DEVICE) > 0.2
+    mask = Mask(211, window=150, valid=valid) if narrowed else Mask(211)
+    keep = torch.rand(2, lists, cdiv(301, rows) - 211 // rows, cdiv(301, span), device=DEVICE) > 0.5
+    keep[0, 0, 0] = False
+    blocks = BlockList.from_keep(keep, span, rows, torch.arange(keep.shape[-1], device=DEVICE) * span + 5)
+    out, lse = Engine(backend).attend(q, Source(Piece(k, v).split(230)), 32**-0.5, mask, blocks)
+    assert_accurate(out, q, k, v, mask, blocks, lse)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("window", [40, 2**30])
+def test_dense_over_pieces_that_cut_through_the_queries(backend, window):
+    q, k, v = qkv(100, 150, 4, 2)
+    out, lse = Engine(backend).attend(q, Source(Piece(k, v).split(37)), 32**-0.5, Mask(50, window))
+    assert_accurate(out, q, k, v, Mask(50, window), lse=lse)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_strided_views_of_a_fused_tensor(backend):
+    fused = torch.randn(2, 70, 8, 16, device=DEVICE).transpose(1, 2)
+    views = fused.split([4, 2, 2], 1)
+    assert torch.equal(ml.attention(*views, backend=backend), ml.attention(*(x.contiguous() for x in views), backend=backend))
+
+
+def test_bf16_and_float64():
+    for dtype in (torch.bfloat16, torch.float64):
+        q, k, v = qkv(200, 300, dtype=dtype)
+        out = ml.attention(q, k, v, "a_shape", {"n_init": 3, "n_local": 100}, "torch")
+        assert_accurate(out, q, k, v, Mask(100, sink=3, local=100))
+
+
+def test_matrix_products_for_devices_without_a_library_kernel(monkeypatch):
+    monkeypatch.setattr(torch_backend, "_biased", torch_backend.matmul_attention)
+    monkeypatch.setattr(torch_backend, "_SCORES", 2**12)
+    q, k, v = qkv(200, 400, 4, 2, value_width=20)
+    out = ml.attention(q, k, v, "a_shape", {"n_init": 3, "n_local": 200}, "torch")
+    assert_accurate(out, q, k, v, Mask(200, sink=3, local=200))
+    assert_accurate(torch_backend.dense(q, k, v, 0, 32**-0.5, Mask(200))[0], q, k, v)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_unlisted_blocks_are_never_read(backend):
+    q, k, v = qkv(64, 640)
+    expected = ml.attention(q, k, v, "a_shape", {"n_init": 64, "n_local": 64}, backend)
+    k[:, :, 64:512], v[:, :, 64:512] = torch.nan, torch.nan
+    assert torch.equal(ml.attention(q, k, v, "a_shape", {"n_init": 64, "n_local": 64}, backend), expected)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        (lambda q, k, v: (q[0], k, v), "batch, heads"),
+        (lambda q, k, v: (q[:, :, :0], k, v), "non-empty"),
+        (lambda q, k, v: (q[:, :3], k, v), "do not match"),
+        (lambda q, k, v: (q, k[:, :, :4], v[:, :, :4]), "more queries than keys"),
+        (lambda q, k, v: (q.half(), k, v), "float16"),
+    ],
+)
+def test_bad_tensors(change, message):
+    with pytest.raises(ml.InputError, match=message):
+        ml.attention(*change(*qkv(8, 8, 4, 2)))
+
+
+def test_triton_where_it_cannot_run_is_an_error(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ml.OptionError, match="backend='auto' or 'torch'"):
+        ml.attention(*(x.cpu() for x in qkv(8, 8)), backend="triton")
+
+
+class TestSelfCheck:
+    @pytest.fixture(autouse=True)
+    def as_on_a_card(self, monkeypatch):
+        monkeypatch.setattr(devices, "is_real_card", lambda device: True)
+        engine.failure.cache_clear()
+        engine._warn_once.cache_clear()
+        yield
+        engine.failure.cache_clear()
+
+    @pytest.mark.parametrize("broken", [lambda q, k, v, *_: (q * 0, q[..., 0]), lambda *_: 1 / 0])
+    def test_a_broken_library_warns_once_and_the_next_kernel_runs(self, monkeypatch, broken):
+        monkeypatch.setitem(library.KERNELS, "cpu-sdpa", broken)
+        q, k, v = (x.cpu() for x in qkv(70, 70))
+        with pytest.warns(ml.MinferenceWarning, match="cpu-sdpa kernel failed its self-check"):
+            assert_accurate(ml.attention(q, k, v), q, k, v)
+        assert_accurate(ml.attention(q, k, v), q, k, v)
+
+    @needs_triton
+    def test_broken_triton_is_an_error_when_it_was_asked_for(self, monkeypatch):
+        monkeypatch.setattr(triton_backend, "launch", lambda inputs, out, *_: out.zero_())
+        with pytest.raises(ml.UnsupportedCallError, match="self-check"):
+            ml.attention(*qkv(8, 8), backend="triton")
+
+    @pytest.mark.parametrize("backend", BACKENDS)
+    @pytest.mark.parametrize("kind", [{}, {"decoding": True, "padded": True}, {"span": 64}, {"span": 1}, {"bits": 4}])
+    def test_sound_kernels_pass_and_leave_the_random_state_alone(self, backend, kind):
+        state = torch.get_rng_state()
+        assert engine.failure(backend, selfcheck.Problem(torch.device(DEVICE), torch.float16, 2, 32, 32, **kind)) is None
+        assert torch.equal(state, torch.get_rng_state())
