@@ -18,6 +18,7 @@ from .errors import UnsupportedModelError as UnsupportedModelError
 from .versions import check_versions
 
 if TYPE_CHECKING:
+    from .document import Document as Document
     from .functional import attention as attention
     from .loading import load as load
     from .patches.api import patch as patch
@@ -25,11 +26,14 @@ if TYPE_CHECKING:
     from .patches.api import unpatch as unpatch
     from .patches.registry import Family as Family
     from .patches.registry import register as register
+    from .planner import plan as plan
 
 __version__ = "0.1.0"
 
 _MODULES = {
     "functional": ["attention"],
+    "document": ["Document"],
+    "planner": ["plan"],
     "loading": ["load"],
     "patches.api": ["patch", "unpatch", "report"],
     "patches.registry": ["Family", "register"],

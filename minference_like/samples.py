@@ -8,7 +8,7 @@ import inspect
 
 
 def prose(*topics: str) -> str:
-    """The running text of the Python language reference (some 45,000 tokens), or of the named `help()` topics."""
+    """The running text of the Python language reference, or of the named `help()` topics."""
     from pydoc_data.topics import topics as pages
 
     paragraphs = (paragraph for name in topics or sorted(pages) for paragraph in pages[name].split("\n\n"))
@@ -17,5 +17,5 @@ def prose(*topics: str) -> str:
 
 
 def code() -> str:
-    """The source of `argparse` (some 20,000 tokens)."""
+    """The source of `argparse`."""
     return inspect.getsource(argparse)

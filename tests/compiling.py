@@ -13,9 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from minference_like.kernels import triton_backend
+from minference_like.kernels import scores, triton_backend
 from minference_like.kernels.selfcheck import Problem, sample
 from minference_like.kernels.triton_attention import attention_kernel
+from minference_like.kernels.triton_scores import mass_kernel
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 CASES = {
@@ -48,6 +49,12 @@ def attention_source(target, inputs, tile):
     return specialise(attention_kernel, target, [*pointers, out, lse, scale, *numbers], num_warps=warps, num_stages=stages)
 
 
+def scores_source(target, width, queries, blocks):
+    q, means = torch.empty(1, 8, queries, width, dtype=BF16), torch.empty(1, 2, blocks, width, dtype=BF16)
+    parameters, options = scores.arguments(q, means, torch.empty(1), 0.1, blocks * 64 - queries)
+    return specialise(mass_kernel, target, parameters, **options)
+
+
 def resources(target, source, options):
     compiled = triton.compile(source, target, options)
     facts = {"shared": compiled.metadata.shared}
@@ -66,11 +73,15 @@ def main(arch):
     target = GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch[3:]), 32)
     sources, variants = {}, {}
     for name, problem in CASES.items():
-        q, piece, _, _, blocks = inputs = sample(problem)
-        tiles = triton_backend.tiles_for(q, piece, blocks, arch)
+        q, piece, _, mask, blocks = inputs = sample(problem)
+        tiles = triton_backend.tiles_for(q, piece, mask, blocks, arch)
         sources.update({f"{name} {tuple(tile)}": attention_source(target, inputs, tile) for tile in tiles})
         lengths = [(150, 352), (128, 1024), (257, 4128)]
         variants[name] = len({attention_source(target, sample(problem, *n), tiles[0])[0].hash() for n in lengths})
+    for name, width in (("scores", 128), ("wide-scores", 576)):
+        lengths = [(150, 352), (128, 1024), (257, 4129)]
+        found = [scores_source(target, width, *n) for n in lengths]
+        sources[name], variants[name] = found[0], len({source.hash() for source, _ in found})
     with ThreadPoolExecutor(2) as pool:
         kernels = dict(zip(sources, pool.map(lambda source: resources(target, *source), sources.values()), strict=True))
     print(json.dumps({"kernels": kernels, "variants": variants}))

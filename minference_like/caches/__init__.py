@@ -2,10 +2,19 @@
 
 from .base import Geometry, Policy
 from .exact import Exact, Offload
+from .pyramidkv import PyramidKV
+from .quantised import Int4, Int8
+from .snapkv import SnapKV
+from .streamingllm import StreamingLLM
 
 CACHES: dict[str, type[Policy]] = {
     "auto": Exact,
     "offload": Offload,
+    "int8": Int8,
+    "int4": Int4,
+    "snapkv": SnapKV,
+    "pyramidkv": PyramidKV,
+    "streamingllm": StreamingLLM,
 }
 
 __all__ = ["CACHES", "Geometry", "Policy"]

@@ -8,9 +8,9 @@ from typing import Any
 
 from .. import __version__
 from ..errors import MinferenceError
-from . import ask, demo, doctor
+from . import ask, demo, doctor, plan
 
-COMMANDS = {"demo": demo, "ask": ask, "doctor": doctor}
+COMMANDS = {"demo": demo, "ask": ask, "plan": plan, "doctor": doctor}
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:

@@ -1,6 +1,8 @@
-"""Answer a question about a text file."""
+"""Answer questions about a text file, which is read only once."""
 
 import argparse
+import sys
+from collections.abc import Iterator
 
 from ..errors import InputError
 from ..reading import read_text
@@ -9,22 +11,42 @@ from . import flags
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE")
-    parser.add_argument("question", metavar="QUESTION")
+    parser.add_argument("questions", metavar="QUESTION", nargs="*", help="with none, they are read from the keyboard")
     parser.add_argument("--model", default=flags.SMALL_MODEL, help="Hub id or folder (default: %(default)s)")
     parser.add_argument("--encoding", help="of the file, if it is neither UTF-8 nor UTF-16")
     parser.add_argument("--max-new-tokens", type=flags.positive, default=256, metavar="N")
     flags.add_patch_flags(parser)
 
 
+def _typed_questions() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    while True:
+        if interactive:
+            print("Question (empty to stop): ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if line.strip():
+            yield line.strip()
+        elif interactive or not line:
+            return
+
+
 def run(arguments: argparse.Namespace) -> None:
-    text = read_text(arguments.file, arguments.encoding)
-    if not arguments.question.strip():
-        raise InputError("The question is empty. Give one in quotes after the file.")
+    text, questions = read_text(arguments.file, arguments.encoding), arguments.questions
+    if not all(question.strip() for question in questions):
+        raise InputError("A question is empty. Give each in quotes after the file.")
     from transformers import TextStreamer
 
-    from .. import chat, load
+    from .. import Document, chat, load
 
     model, tokenizer = load(arguments.model, **flags.patch_options(arguments))
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    ids = chat.prompt_ids(tokenizer, f"{text}\n\n{arguments.question}")
-    chat.generate(model, tokenizer, ids, arguments.max_new_tokens, streamer=streamer)
+    limit, streamer = arguments.max_new_tokens, TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    if len(questions) == 1:  # One prompt, so that an evicting cache chooses its tokens with the question in view.
+        ids = chat.prompt_ids(tokenizer, f"{text.rstrip()}\n\n{questions[0]}")
+        chat.generate(model, tokenizer, ids, limit, streamer=streamer)
+        return
+    document = Document(model, tokenizer, text)
+    for question in questions or _typed_questions():
+        if questions:
+            print(f"> {question}")
+        document.ask(question, limit, streamer=streamer)
+        print(flush=True)

@@ -155,6 +155,10 @@ class Link:
         pinned = self.stream is not None
         return self._copy(torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=pinned), tensor)
 
+    def keep_on_host(self, tensor: Tensor) -> Tensor:
+        """A copy of a host tensor, in memory that later copies can overlap from."""
+        return tensor.clone() if self.stream is None else tensor.pin_memory()
+
     def to_card(self, tensor: Tensor) -> Tensor:
         return self._copy(torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device), tensor)
 

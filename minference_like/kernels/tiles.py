@@ -20,7 +20,7 @@ _NARROW = {
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 
 
-def candidates(arch: str, width: int, itemsize: int, rows: int, span: int, packed: bool) -> list[Tile]:
+def candidates(arch: str, width: int, itemsize: int, rows: int, span: int, packed: bool, padded: bool) -> list[Tile]:
     """Tiles for `rows` query rows that share a list of spans (0: all keys; 1: columns), the default first."""
     if arch not in _NARROW:  # Other cards get the table with the least shared memory of their make.
         arch = "gfx942" if arch.startswith("gfx") else "sm_89"
@@ -29,8 +29,11 @@ def candidates(arch: str, width: int, itemsize: int, rows: int, span: int, packe
         tiles = [Tile(16, 16, 4, 1)] if row_bytes > 1280 or rows <= 16 else [Tile(32, 16, 8, 1)]
     elif rows <= 16:
         tiles = [Tile(16, 64 if row_bytes <= 256 and not packed else 32, 4, 2)]
-    elif row_bytes > 256 or itemsize > 2 or packed or span == 1:
+    elif span == 1:
+        tiles = [Tile(64, 16, 4, 1 if arch == "gfx942" else 2)]
+    elif row_bytes > 256 or itemsize > 2 or packed:
         tiles = [Tile(64, 32, 8, 1 if arch == "gfx942" else 2)]
     else:
         tiles = [tile for tile in _NARROW[arch] if tile.rows <= max(rows, 64)]
-    return list(dict.fromkeys(tile._replace(keys=min(tile.keys, span)) if span > 1 else tile for tile in tiles))
+    most = min(span if span > 1 else 64, 32 if padded and rows > 16 else 64)  # A padding mask costs registers.
+    return list(dict.fromkeys(tile._replace(keys=min(tile.keys, most)) for tile in tiles))

@@ -62,11 +62,11 @@ def _packing(q: Tensor, piece: Piece, blocks: BlockList | None) -> tuple[int, in
     return heads // max(kv_heads, blocks.starts.shape[1]), blocks.rows
 
 
-def tiles_for(q: Tensor, piece: Piece, blocks: BlockList | None, arch: str | None = None) -> list[Tile]:
+def tiles_for(q: Tensor, piece: Piece, mask: Mask, blocks: BlockList | None, arch: str | None = None) -> list[Tile]:
     pack, rows = _packing(q, piece, blocks)
     width = max(sum(split_width(q.shape[3])), power_of_two(piece.values.shape[3]))
     span, packed = 0 if blocks is None else blocks.span, isinstance(piece.keys, Packed)
-    return tiles.candidates(arch or devices.architecture(q.device), width, q.element_size(), pack * rows, span, packed)
+    return tiles.candidates(arch or devices.architecture(q.device), width, q.element_size(), pack * rows, span, packed, mask.valid is not None)
 
 
 def arguments(
@@ -105,7 +105,7 @@ def arguments(
 
 
 def attend(q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: BlockList | None, tile: Tile | None = None) -> Partial:
-    call = arguments(q, piece, scale, mask, blocks, tile or tiles_for(q, piece, blocks)[0])
+    call = arguments(q, piece, scale, mask, blocks, tile or tiles_for(q, piece, mask, blocks)[0])
     launch(*call)
     out, lse = call[1:3]
     if len(out) == 1:

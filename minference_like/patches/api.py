@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -17,7 +18,7 @@ from ..settings import build, check_choice, check_int
 from . import decoder, generation, head, latent, streaming
 from .attention import ConfigView
 from .dual_chunk import DualChunk
-from .placement import device_of
+from .placement import device_of, shards_of
 from .registry import family_of
 from .reports import Report
 from .state import ATTRIBUTE, Options, Patch
@@ -103,9 +104,14 @@ def _describe(model: nn.Module, options: Options) -> Patch:
         table, output = patch.part("embedding"), top.get_output_embeddings()
         if output is not None and {id(x) for x in table.parameters()} & {id(x) for x in output.parameters()}:
             raise OptionError("cpu_embedding=True saves nothing here: the head shares the embedding table. Leave it out.")
-        if hasattr(table, "_hf_hook"):
-            raise OptionError("cpu_embedding=True does not combine with a device_map. Map the embedding to 'cpu' there instead.")
+        if hasattr(table, "_hf_hook") or type(table) is not nn.Embedding or shards_of(patch) > 1:
+            raise OptionError("cpu_embedding=True needs a plain embedding table, not a mapped, sharded or adapted one. Leave it out.")
     return patch
+
+
+def _move_table(patch: Patch, device: torch.device) -> None:
+    table: Any = patch.part("embedding")
+    table.weight = nn.Parameter(table.weight.detach().to(device), table.weight.requires_grad)
 
 
 def _install(patch: Patch) -> None:
@@ -126,18 +132,18 @@ def _install(patch: Patch) -> None:
         undo.wrap(top, head.forward, patch)
         undo.wrap(top.get_output_embeddings(), head.project, patch)
     if top.can_generate():
-        undo.wrap(top, generation.generate, patch, method="generate")
+        undo.wrap(top, generation.generate, method="generate")
         undo.wrap(top, generation.prepare_cache, patch, method="_prepare_cache_for_generation")
     if patch.options.cpu_embedding:
         home = device_of(patch.part("embedding"))
-        patch.part("embedding").to(devices.HOST)
+        _move_table(patch, devices.HOST)
         patch.embedding_home = home
     patch.active = True
 
 
 def _remove(patch: Patch) -> None:
     if patch.embedding_home is not None:
-        patch.part("embedding").to(device_of(patch.layers[0]))
+        _move_table(patch, device_of(patch.layers[0]))
         patch.embedding_home = None
     patch.undo.restore()
     patch.active = False

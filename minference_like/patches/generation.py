@@ -1,6 +1,7 @@
 """What `generate` knows and a single forward call does not: how long it will run, and which calls are decoding."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -34,12 +35,19 @@ class Generation:
 GENERATION: ContextVar[Generation | None] = ContextVar("minference_like_generation", default=None)
 
 
-def generate(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any) -> Any:
-    token = GENERATION.set(Generation())
+@contextlib.contextmanager
+def expecting(max_new_tokens: int | None) -> Iterator[None]:
+    """Calls inside are a prompt and the decoding after it."""
+    token = GENERATION.set(Generation(max_new_tokens))
     try:
-        return original(*args, **kwargs)
+        yield
     finally:
         GENERATION.reset(token)
+
+
+def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with expecting(None):
+        return original(*args, **kwargs)
 
 
 def prepare_cache(original: Callable[..., Any], patch: Patch, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

@@ -46,10 +46,11 @@ class _Head:
         self.model._modules = {name: _Given(output_type) if part is base else part for name, part in model._modules.items()}
         self.model.config = copy.copy(model.config)
         self.autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-        self.fingerprint = _fingerprint(model.get_output_embeddings())
+        self.projection = model.get_output_embeddings()
+        self.fingerprint = _fingerprint(self.projection)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        if _fingerprint(self.model.get_output_embeddings()) != self.fingerprint:
+        if _fingerprint(self.projection) != self.fingerprint:
             raise UnsupportedCallError(
                 "These logits are computed when they are read, and the model's head has changed or moved since the call. "
                 "Index or clone() the logits before changing the model."

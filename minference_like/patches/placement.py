@@ -12,11 +12,10 @@ from ..caches.layer import CacheLayer
 from ..errors import DoesNotFitError, warn
 from ..kernels import devices
 from ..planning import advice
-from ..planning.fit import UNLIMITED, Device, Job, fit_all
+from ..planning.fit import DECODE_AHEAD, UNLIMITED, Device, Job, fit_all
 from ..planning.shape import Shape
+from . import run
 from .state import Patch
-
-_DECODE_AHEAD = 1024  # Decoding is planned again after this many tokens.
 
 
 def device_of(module: nn.Module) -> torch.device:
@@ -74,7 +73,7 @@ def _agree(values: list[int], device: torch.device) -> list[int]:
 def arrange(patch: Patch, shape: Shape, job: Job, layers: list[CacheLayer], is_prompt: bool) -> Arrangement:
     """Plan the call and move cache layers to match, or refuse it."""
     policy, modules = patch.options.policy, patch.layers
-    job = job if is_prompt else replace(job, future=_DECODE_AHEAD if job.future < 0 else min(job.future, _DECODE_AHEAD))
+    job = job if is_prompt else replace(job, future=DECODE_AHEAD if job.future < 0 else min(job.future, DECODE_AHEAD))
     homes, weights = tuple(device_of(module) for module in modules), weight_bytes(patch.top)
     fake = devices.is_fake(next(patch.base.parameters()))
     hooked = any(hasattr(module, "_hf_hook") for module in modules)
@@ -86,7 +85,7 @@ def arrange(patch: Patch, shape: Shape, job: Job, layers: list[CacheLayer], is_p
         cached = sum(layers[i].store.held_bytes(False) + (home.type == "cpu") * layers[i].store.held_bytes(True) for i in own)
         visiting = max(weight_bytes(modules[i]).total() - weight_bytes(modules[i])[home] for i in own) if hooked else 0
         limit = _limit(patch, home, weights[home] + cached, fake)
-        cards.append(Device(limit, weights[home] + visiting, own, home.type == "cpu", movable))
+        cards.append(Device(limit, weights[home] + visiting, own, not run.can_spill(home), movable))
     host = UNLIMITED if fake else devices.free_host_bytes() + sum(layer.store.held_bytes(True) for layer in layers)
     if (given := patch.options.limits.host) is not None:
         host = given - weights[devices.HOST] - patch.lent_bytes(devices.HOST)

@@ -21,6 +21,10 @@ _ALIGN = 128  # Chunks end on block boundaries, so that a selector's choice does
 _SMALL_CHUNK = 1024
 
 
+def can_spill(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
 @dataclass
 class Run:
     patch: Patch
@@ -81,7 +85,7 @@ class Run:
         stores = [x.store for index, x in enumerate(self.layers) if index != layer and x.store.device == home]
         resident = [store for store in stores if store.length and not store.on_host]
         own = None if layer is None else self.layers[layer].store
-        spills = home.type != "cpu"
+        spills = can_spill(home)
         if size > _SMALL_CHUNK or (size > 1 and not (spills and resident)):
             self.chunk_size, remedy = size // 2, f"chunks of {size // 2:,} tokens"
             if spills and own is not None and size <= _SMALL_CHUNK and not own.policy.rounds:

@@ -1,12 +1,11 @@
 """Running a pattern on one chunk, and counting what it read."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..kernels.devices import is_fake
 from ..kernels.masks import BLOCK, END, Mask
 from ..kernels.merge import Partial, merge
 from ..kernels.pieces import Source
@@ -44,19 +43,10 @@ class Tally:
 
     @property
     def density(self) -> float:
+        if any(map(is_fake, self.read.values())):
+            return float("nan")
         read = self.read_densely + sum(int(count) for count in self.read.values())
         return min(1.0, read / self.dense) if self.dense else 1.0
-
-
-def _partials(context: Context, selection: Selection, window: int) -> Iterator[Partial]:
-    engine, q, scale = context.engine, context.q, context.scale
-    mask = Mask(context.offset, window, selection.sink, selection.local, context.valid)
-    for blocks in selection.lists:
-        yield engine.attend(q, context.source, scale, mask, blocks)
-    if selection.summary is not None:
-        # Block b stands at position b, before every query that lists it.
-        out, lse = engine.attend_piece(q, selection.summary.means, scale, Mask(context.offset), selection.summary.columns)
-        yield out, lse + math.log(BLOCK)
 
 
 def _selected(pattern: Pattern | None, context: Context, window: int, tally: Tally) -> Partial:
@@ -65,7 +55,8 @@ def _selected(pattern: Pattern | None, context: Context, window: int, tally: Tal
     if selection is None:
         mask = Mask(context.offset, window, valid=context.valid)
         return context.engine.attend(context.q, context.source, context.scale, mask)
-    return merge(_partials(context, selection, window))
+    mask = Mask(context.offset, window, selection.sink, selection.local, context.valid)
+    return merge(context.engine.attend(context.q, context.source, context.scale, mask, blocks) for blocks in selection.lists)
 
 
 def _with_tail(pattern: Pattern, context: Context, prompt_end: int, window: int, tally: Tally) -> Partial:

@@ -1,14 +1,14 @@
 """What a pattern is given, and what it gives back."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels.engine import Engine
 from ..kernels.masks import BLOCK, END, BlockList, cdiv, query_blocks
-from ..kernels.pieces import Piece, Source
+from ..kernels.pieces import Source
 
 
 @dataclass
@@ -38,13 +38,6 @@ class Context:
         return first[:, None] // size - torch.arange(cdiv(self.keys, size), device=first.device)
 
 
-class Summary(NamedTuple):
-    """Stand-ins for blocks that are not read: each listed column of `means` counts as `BLOCK` keys."""
-
-    means: Piece
-    columns: BlockList
-
-
 @dataclass(frozen=True)
 class Selection:
     """Disjoint lists of keys, narrowed token by token by `sink` and `local` as in `Mask`."""
@@ -52,7 +45,6 @@ class Selection:
     lists: tuple[BlockList, ...]
     sink: int = 0
     local: int = END
-    summary: Summary | None = None
 
 
 @dataclass(frozen=True)

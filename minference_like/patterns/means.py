@@ -1,4 +1,4 @@
-"""Block means of queries, keys and values, which several selectors estimate from."""
+"""Block means of queries and keys, which several selectors estimate from."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,6 @@ from torch import Tensor
 
 from ..kernels.masks import BLOCK
 from ..kernels.merge import wide
-from ..kernels.pieces import Piece
 from .base import Context
 
 
@@ -24,18 +23,15 @@ def block_mean(x: Tensor, size: int, offset: int = 0) -> Tensor:
     return in_blocks(x, size, offset).mean(3, dtype=wide(x.dtype)).to(x.dtype)
 
 
-def key_means(context: Context, size: int = BLOCK) -> Piece:
-    """The mean key and value of every block. Whole blocks are remembered from one chunk to the next."""
-    known: Piece | None = context.memo.get(f"means{size}")
-    done = min(known.tokens, context.keys // size) if known else 0
-    parts = [known.cut(0, done).tensors()] if known and done else []
-    if done * size < context.keys:
-        for start, k, v in context.source.cut(done * size, context.keys).tiles(size * 512):
-            if context.valid is not None:
-                real = context.valid[:, None, start : start + k.shape[2], None]
-                k, v = k * real, v * real
-            parts.append([block_mean(k, size), block_mean(v, size)])
-    keys, values = (torch.cat(column, 2) for column in zip(*parts, strict=True))
-    whole = context.keys // size
-    context.memo[f"means{size}"] = Piece(keys[:, :, :whole], values[:, :, :whole])
-    return Piece(keys, values)
+def key_means(context: Context, size: int = BLOCK) -> Tensor:
+    """The mean key of every block. Whole blocks are remembered from one chunk to the next."""
+    known: Tensor | None = context.memo.get(f"means{size}")
+    parts = [] if known is None else [known[:, :, : context.keys // size]]
+    done = sum(part.shape[2] for part in parts) * size
+    if done < context.keys:
+        for start, k, _ in context.source.cut(done, context.keys).tiles(size * 512):
+            real = None if context.valid is None else context.valid[:, None, start : start + k.shape[2], None]
+            parts.append(block_mean(k if real is None else k * real, size))
+    means = torch.cat(parts, 2)
+    context.memo[f"means{size}"] = means[:, :, : context.keys // size]
+    return means

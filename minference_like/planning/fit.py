@@ -11,6 +11,7 @@ from .shape import Shape
 MARGIN = 0.04  # Of a device's memory, left for the allocator's fragments.
 UNLIMITED = 2**62
 CARD_CHUNK, CPU_CHUNK = 8192, 2048  # The smallest that keep each kind of device busy.
+DECODE_AHEAD = 1024  # Decoding is planned again after this many tokens.
 _STILL_FAST, _LEAST_CHUNK = 2048, 128
 
 
@@ -126,10 +127,10 @@ class _Search:
             for offloads in spills:
                 for hidden_on_host in places:
                     yield from (self.placement(chunk, hidden_on_host, END, offloads) for chunk in sizes)
-        if spills[-1]:  # Not even one layer fits, so its earlier segments come back from the host for each chunk.
-            for chunk in chunks:
-                for stage in _halved(job.tokens // 2, max(1, chunk // job.batch)):
-                    yield from (self.placement(chunk, place, max(stage, 1), True) for place in places)
+            # Not even one layer fits, so its earlier segments come back from the host for each chunk.
+            for chunk in sizes if spills[-1] else ():
+                for stage in _halved(max(1, job.tokens // 2), max(1, chunk // job.batch)):
+                    yield from (self.placement(chunk, place, stage, True) for place in places)
 
 
 def fit(shape: Shape, policy: Policy, job: Job, device: Device, host_limit: int) -> Placement:

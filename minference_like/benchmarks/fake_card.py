@@ -1,18 +1,24 @@
 """Measuring the memory of a full-size model without a GPU or weights, on fake tensors. It says nothing of speed."""
 
 import contextlib
+import copy
 import weakref
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from ..errors import UnsupportedCallError
+from ..kernels.library import flash_sdpa
+from ..patches.api import patch, report
+from ..patches.compat import CACHE
 
 
 class LiveBytes(TorchDispatchMode):
@@ -50,9 +56,11 @@ class LiveBytes(TorchDispatchMode):
 
 @contextlib.contextmanager
 def fake_model(config: Any, dtype: torch.dtype = torch.bfloat16) -> Iterator[tuple[Any, LiveBytes]]:
-    """A model of `config` on a fake card, and a counter that already holds its weights. Needs a CUDA build of torch."""
+    """A model of `config` on a fake card, and a counter that already holds its weights."""
+    if torch.version.cuda is None:
+        raise UnsupportedCallError("A fake card needs a CUDA build of torch, though no GPU. Install one.")
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype).eval()
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         made: dict[int, Tensor] = {}
         originals = list(chain(model.parameters(), model.buffers()))
@@ -66,3 +74,30 @@ def fake_model(config: Any, dtype: torch.dtype = torch.bfloat16) -> Iterator[tup
             while made:
                 live.count(made.popitem()[1])
             yield model, live
+
+
+def _fused(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **extra: Any) -> tuple[Tensor, None]:
+    """Stock attention at its best. On a fake card SDPA would take the fallback that builds the score matrix."""
+    return flash_sdpa(q, k, v, scaling, q.shape[2] > 1)[0].transpose(1, 2).contiguous(), None
+
+
+class Peaks(NamedTuple):
+    card: int
+    host: int
+    working: int  # The prefill's peak on the card, beside the weights and the cache.
+    host_cache: int
+
+
+def measure(config: Any, tokens: int, options: dict[str, Any] | None = None) -> Peaks:
+    """A prefill and a decoding step with only the last logits kept: patched with `options`, or stock without."""
+    with fake_model(config) as (model, live):
+        if options is None:
+            AttentionInterface.register("fake_card", _fused)
+            model.config._attn_implementation = "fake_card"
+        else:
+            patch(model, **options)
+        ids = torch.zeros(1, tokens, dtype=torch.long, device="cuda")
+        cache = model(ids, logits_to_keep=1, use_cache=True)[CACHE]
+        working = live.peak["cuda"] - live.now["cuda"]
+        model(ids[:, :1], **{CACHE: cache})
+        return Peaks(live.peak["cuda"], live.peak["cpu"], working, 0 if options is None else report(model).cache_host_bytes)

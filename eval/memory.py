@@ -1,0 +1,57 @@
+"""Peak memory of full-size models for a prefill and one decoding step, stock beside patched.
+
+The card is fake: these are the bytes of live tensors, with no allocator, no GPU and no weights.
+"""
+
+import argparse
+import json
+import warnings
+
+import torch
+
+import minference_like as ml
+from minference_like.benchmarks.fake_card import measure
+from minference_like.loading import load_config
+from minference_like.presets import preset_config
+from minference_like.tables import Table
+from minference_like.units import GIB
+
+LARGE, SMALL = {0: "76GiB", "cpu": "100GiB"}, {0: "22GiB", "cpu": "160GiB"}
+CASES = {
+    "glm-160k": ("glm-4-9b-1m", 160_000, {"max_memory": LARGE}),
+    "glm-1m": ("glm-4-9b-1m", 2**20, {"max_memory": LARGE}),
+    "llama-1m-24gb": ("llama-3-8b-1m", 2**20, {"max_memory": SMALL}),
+    "qwen-1m": ("qwen2.5-7b-1m", 2**20, {"max_memory": LARGE}),
+    "glm-1m-int4": ("glm-4-9b-1m", 2**20, {"max_memory": LARGE, "kv": "int4"}),
+}
+
+
+def run(case: str, config_path: str | None) -> dict:
+    name, tokens, options = CASES[case]
+    config = load_config(config_path) if config_path else preset_config(name, max_position_embeddings=2**21)
+    stock, ours = measure(config, tokens), measure(config, tokens, options)
+    plan = ml.plan(config, tokens, max_new_tokens=1, dtype=torch.bfloat16, **options)
+    return {"case": case, "stock": stock._asdict(), "ours": ours._asdict(), "planned": plan.device_bytes}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--config", help="a model's folder or Hub id, in place of each case's shape")
+    parser.add_argument("--json", action="store_true", help="print bytes as JSON")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", ml.MinferenceWarning)
+    results = [run(case, arguments.config) for case in arguments.cases]
+    if arguments.json:
+        return print(json.dumps(results, indent=1))
+    rows = []
+    for result in results:
+        stock, ours = result["stock"], result["ours"]
+        sizes = (stock["card"], stock["working"], ours["card"], ours["working"], ours["host"], ours["host_cache"], result["planned"])
+        rows.append((result["case"], *(f"{size / GIB:.1f}" for size in sizes), f"{result['planned'] / ours['card'] - 1:+.1%}"))
+    print("Peak GiB on a fake card. Working memory is the prefill's peak beside weights and cache.")
+    print(Table(rows, ("case", "stock", "working", "ours", "working", "host", "host cache", "planned", "error")))
+
+
+if __name__ == "__main__":
+    main()

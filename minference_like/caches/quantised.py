@@ -1,0 +1,70 @@
+"""Caches rounded to a few bits, grouped as in KIVI (Liu et al., "A Tuning-Free Asymmetric 2bit Quantization for KV Cache")."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from ..errors import OptionError
+from ..kernels.masks import cdiv
+from ..kernels.packed import pack
+from ..kernels.pieces import Piece, plain
+from ..settings import check_choice, check_int
+from . import segments
+from .base import Geometry, Policy
+
+_ROUNDED_AT_ONCE = 2**24  # Elements, which are held in fp32 meanwhile.
+
+
+@dataclass(frozen=True)
+class Quantised(Policy):
+    """Keys share a scale per channel over `group_size` tokens, values per token over `group_size` channels.
+
+    At least the latest `residual_length` tokens stay exact. Decoded tokens are rounded as that tail fills.
+    """
+
+    bits: int = 8
+    group_size: int = 32
+    residual_length: int = 32
+
+    rounds: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("bits", self.bits, (2, 4, 8))
+        check_int("group_size", self.group_size, 4)
+        check_int("residual_length", self.residual_length, 0)
+        if self.group_size % 4:
+            raise OptionError(f"group_size={self.group_size} does not fill whole bytes. Pass a multiple of 4.")
+
+    def stored_bytes(self, geometry: Geometry, prompt: int, later: int, layer: int, layers: int) -> int:
+        group, rounded = self.group_size, self.storable(prompt + later)
+        channels = geometry.key_width + cdiv(geometry.value_width, group) * group
+        per_group = geometry.kv_heads * channels * (group * self.bits // 8 + 2 * geometry.itemsize)
+        return rounded // group * per_group + (prompt + later - rounded) * geometry.token_bytes
+
+    def headroom(self, length: int) -> int:
+        return self.group_size
+
+    def storable(self, tokens: int) -> int:
+        return max(0, tokens - self.residual_length) // self.group_size * self.group_size
+
+    def _round(self, piece: Piece) -> Piece:
+        values = piece.stored_values
+        if not isinstance(values, int):
+            values = pack(plain(values), self.bits, self.group_size, per_channel=False)
+        return Piece(pack(plain(piece.keys), self.bits, self.group_size, per_channel=True), values, piece.start)
+
+    def store(self, piece: Piece) -> Piece:
+        keys = plain(piece.keys)
+        step = cdiv(_ROUNDED_AT_ONCE // keys[:, :, 0].numel() + 1, self.group_size) * self.group_size
+        parts = [self._round(part) for part in piece.split(step)]
+        return parts[0] if len(parts) == 1 else segments.join(parts, keys.device)
+
+
+@dataclass(frozen=True)
+class Int8(Quantised):
+    bits: int = field(default=8, init=False)
+
+
+@dataclass(frozen=True)
+class Int4(Quantised):
+    bits: int = field(default=4, init=False)

@@ -1,0 +1,32 @@
+"""Say whether a prompt fits, from the model's config alone."""
+
+import argparse
+
+from ..errors import OptionError
+from . import flags
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="Hub id, folder, or glm-4-9b-1m, llama-3-8b-1m or qwen2.5-7b-1m")
+    parser.add_argument("--tokens", required=True, help="length of the prompt, such as 160000, 128K or 1M")
+    parser.add_argument("--gpu", metavar="SIZE", action="append", default=[], help="memory of a card; repeat it for more cards")
+    parser.add_argument("--host", metavar="SIZE", help="host memory that may be used")
+    parser.add_argument("--batch-size", type=flags.positive, default=1, metavar="N")
+    parser.add_argument("--num-beams", type=flags.positive, default=1, metavar="N")
+    parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
+    parser.add_argument("--dtype", help="float32, float16 or bfloat16 (default: the config's)")
+    parser.add_argument("--weights", help="int4 or int8, for quantised weights")
+    parser.add_argument("--cpu-embedding", action="store_true", help="keep the embedding table on the host")
+    parser.add_argument("--tensor-parallel", action="store_true", help="cards share every layer")
+    flags.add_method_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.tensor_parallel and len(arguments.gpu) < 2:
+        raise OptionError("--tensor-parallel needs more than one card. Give --gpu once for each.")
+    from .. import plan
+
+    limits = {**dict(enumerate(arguments.gpu)), **({"cpu": arguments.host} if arguments.host else {})}
+    names = ("batch_size", "num_beams", "max_new_tokens", "dtype", "weights", "cpu_embedding", "tensor_parallel")
+    options = {name: getattr(arguments, name) for name in names}
+    print(plan(arguments.model, arguments.tokens, limits or None, **options, **flags.patch_options(arguments)))

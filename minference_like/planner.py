@@ -1,0 +1,167 @@
+"""`plan`: whether a prompt fits, from a config alone."""
+
+import copy
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from .errors import OptionError
+from .kernels import devices
+from .loading import load_config
+from .patches.api import make_options
+from .patches.registry import Family, family_of
+from .patterns import Dense
+from .planning import advice
+from .planning.fit import DECODE_AHEAD, UNLIMITED, Device, Job, fit_all, layer_bytes, longest
+from .planning.limits import Limits, MaxMemory
+from .presets import SHAPES, preset_config
+from .settings import check_choice, check_int
+from .tables import Table, Tabular
+from .units import parse_tokens, show_bytes
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_WEIGHT_BITS = {"int4": 4.25, "int8": 8.25}  # With their scales.
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Tabular):
+    tokens: int
+    fits: bool
+    max_tokens: int  # The longest prompt that fits, to within 0.1%.
+    device_bytes: int  # The peak on the fullest device, over prefill and decoding.
+    host_bytes: int
+    kv_bytes: int  # The whole cache, wherever it lives.
+    weight_bytes: int
+    working_bytes: int  # Beside weights and cache, on the fullest device, in the prefill.
+    bytes_per_token: int  # Read from host memory for each new token.
+    chunk_size: int
+    per_device: dict[str, tuple[int, int]]  # Peak and limit.
+    host_limit: int
+    advice: str
+
+    def table(self) -> Table:
+        def of(used: int, limit: int) -> str:
+            return show_bytes(used) + ("" if limit > UNLIMITED // 2 else f" of {show_bytes(limit)}")
+
+        rows = [
+            ("prompt", f"{self.tokens:,} tokens, in chunks of {self.chunk_size:,}"),
+            ("weights", show_bytes(self.weight_bytes)),
+            ("cache", show_bytes(self.kv_bytes)),
+            ("working memory", show_bytes(self.working_bytes)),
+            *((f"peak on {name}", of(*sizes)) for name, sizes in self.per_device.items()),
+            ("kept on the host", of(self.host_bytes, self.host_limit)),
+            ("fits", "yes" if self.fits else "no"),
+            ("longest prompt", f"{self.max_tokens:,} tokens"),
+        ]
+        return Table(rows + [("note", self.advice)] * bool(self.advice))
+
+
+def _weights(config: Any, family: Family, itemsize: int, weights: str | None) -> tuple[int, list[int], int, bool]:
+    """Bytes of the embedding, of each layer and of the rest, and whether the head shares the embedding."""
+    config, given = copy.deepcopy(config), getattr(config, "quantization_config", None)
+    config._attn_implementation = None
+    bits = _WEIGHT_BITS.get(weights or "", 8 * itemsize)
+    if given and weights is None:
+        given = given if isinstance(given, dict) else given.to_dict()
+        named = 4 if given.get("load_in_4bit") else 8 if given.get("load_in_8bit") or given.get("quant_method") == "fp8" else None
+        if not (stated := given.get("bits") or named):
+            raise OptionError("The config's quantization_config does not state its bits. Pass weights='int4' or 'int8'.")
+        bits = stated + 0.25
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+    def count(module: nn.Module) -> int:
+        return sum(x.numel() for x in module.parameters())
+
+    table, layers = model.get_input_embeddings(), model.base_model.get_submodule(family.layers)
+    rest = count(model) - count(table) - count(layers)
+    return count(table) * itemsize, [int(count(layer) * bits / 8) for layer in layers], rest * itemsize, rest < count(table)
+
+
+def _limits(limits: Limits) -> tuple[dict[str, int], int]:
+    """Of the devices that compute, and of the host. For a card that the caller describes, its host is unknown too."""
+    if limits.cards or limits.every:
+        cards = limits.cards or {0: limits.every or 0}
+        return {f"card {index}": size for index, size in sorted(cards.items())}, limits.host or UNLIMITED
+    device, host = devices.default_device(), limits.host or devices.free_host_bytes()
+    return {"cpu": host} if device.type == "cpu" else {"card 0": devices.free_bytes(device) or UNLIMITED}, host
+
+
+def _spread(limits: dict[str, int], first: int, layers: list[int], last: int, tensor_parallel: bool) -> list[Device]:
+    """Every card takes a share of each layer, or else whole layers in proportion to its memory."""
+    sizes = list(limits.values())
+    if tensor_parallel:
+        return [Device(min(sizes), first + (sum(layers) + last) // len(sizes), tuple(range(len(layers))), False, False)] * len(sizes)
+    cuts = [round(len(layers) * sum(sizes[:index]) / sum(sizes)) for index in range(len(sizes) + 1)]
+    return [
+        Device(size, sum(layers[a:b]) + first * (i == 0) + last * (i == len(sizes) - 1), tuple(range(a, b)), "cpu" in limits, len(sizes) == 1)
+        for i, (size, a, b) in enumerate(zip(sizes, cuts, cuts[1:], strict=False))
+    ]
+
+
+def plan(
+    config_or_name: Any,
+    tokens: int | str,
+    max_memory: MaxMemory = None,
+    chunk_size: int | None = None,
+    *,
+    attn: str = "dense",
+    attn_kwargs: Mapping[str, Any] | None = None,
+    kv: str = "auto",
+    kv_kwargs: Mapping[str, Any] | None = None,
+    cpu_embedding: bool = False,
+    batch_size: int = 1,
+    num_beams: int = 1,
+    max_new_tokens: int = 256,
+    dtype: torch.dtype | str | None = None,
+    weights: str | None = None,
+    tensor_parallel: bool = False,
+    **unknown: Any,
+) -> Plan:
+    """Plan a prompt of `tokens` per row, and the decoding after it. Needs no weights and no GPU.
+
+    `config_or_name` is a config, a model, a folder, a Hub id or one of the built-in shapes. `dtype` defaults to the
+    config's, else bfloat16. `weights` is "int4" or "int8" for quantised layers. Several cards in `max_memory` take whole
+    layers each, or with `tensor_parallel` a share of every layer. The other options are those of `patch`.
+    """
+    options = make_options(attn, attn_kwargs, kv, kv_kwargs, chunk_size, max_memory, cpu_embedding=cpu_embedding, **unknown)
+    count, config = parse_tokens(tokens), getattr(config_or_name, "config", config_or_name)
+    check_int("batch_size", batch_size, 1)
+    check_int("num_beams", num_beams, 1)
+    check_int("max_new_tokens", max_new_tokens, 0)
+    check_choice("weights", weights, (None, *_WEIGHT_BITS))
+    if isinstance(config, str | os.PathLike):
+        config = preset_config(str(config)) if config in SHAPES and not os.path.exists(config) else load_config(config)
+    family = family_of(config)
+    name = str(dtype or config.dtype or "bfloat16").removeprefix("torch.")
+    check_choice("dtype", name, _DTYPES)
+    limits, host = _limits(options.limits)
+    shape = family.shape(config, _DTYPES[name].itemsize, len(limits) if tensor_parallel else 1)
+    table, layers, rest, tied = _weights(config, family, shape.geometry.itemsize, weights)
+    if cpu_embedding and tied:
+        raise OptionError("cpu_embedding=True saves nothing here: the head shares the embedding table. Leave it out.")
+    moved = table if cpu_embedding and "cpu" not in limits else 0
+    cards, policy = _spread(limits, table - moved, layers, rest, tensor_parallel), options.policy
+
+    job = Job(count, batch_size * num_beams, 0, max_new_tokens, selects=not isinstance(options.pattern, Dense), chunk_size=chunk_size)
+    step = replace(job, tokens=1, past=count, future=max(max_new_tokens - 1, 0) if max_new_tokens > 1 else DECODE_AHEAD)
+    prefill, decode = (fit_all(shape, policy, phase, cards, host - moved) for phase in (job, step))
+    fits = all(p.fits for p in prefill)
+    peaks = [max(a.device_bytes, b.device_bytes * (b.fits and max_new_tokens > 0)) for a, b in zip(prefill, decode, strict=True)]
+    per_token, note = sum(p.host_cache_bytes for p in decode), ""
+    if not fits:
+        note = advice.about_not_fitting(shape, policy, job, cards, host - moved, prefill)
+    elif per_token and not policy.offload:
+        note = advice.about_spilling(shape, job, cards, host - moved, decode)
+    copies = len(cards) if tensor_parallel else 1
+    cache = copies * sum(layer_bytes(shape, policy, job, layer) for layer in range(len(layers)))
+    return Plan(
+        count, fits, longest(shape, policy, job, cards, host - moved), max(peaks), moved + sum(p.host_bytes for p in prefill),
+        cache, table + sum(layers) + rest, max(p.working_bytes for p in prefill), per_token, prefill[0].chunk_size,
+        {name: (peak, limits[name]) for name, peak in zip(limits, peaks, strict=True)}, host, note,
+    )  # fmt: skip

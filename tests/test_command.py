@@ -1,0 +1,134 @@
+import io
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, byte_tokenizer, tiny
+
+import minference_like as ml
+from minference_like import chat
+from minference_like.commands import main
+from minference_like.reading import read_text
+
+TEXT = "Première ligne {x}.\n第二行\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_files_as_people_save_them(tmp_path, encoding, end):
+    (tmp_path / "a").write_bytes(TEXT.replace("\n", end).encode(encoding))
+    assert read_text(tmp_path / "a") == TEXT
+
+
+def test_other_encodings_need_their_name(tmp_path):
+    (tmp_path / "a").write_bytes(TEXT.encode("gb18030"))
+    assert read_text(tmp_path / "a", "gb18030") == TEXT
+    with pytest.raises(ml.InputError, match="--encoding"):
+        read_text(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    "content, flags, message",
+    [
+        (None, [], "Cannot read"),
+        (b" \n", [], "is empty"),
+        (b"%PDF-1.4 text", [], "binary"),
+        (bytes(range(256)) * 9, [], "binary"),
+        (bytes(range(1, 256)) * 9, ["--encoding", "latin-1"], "binary"),
+        (b"text", ["--encoding", "klingon"], "not a text encoding"),
+        (b"text", ["--model", "./nowhere"], "no model at"),
+        (b"text", ["--model", "./nowhere", "--attn", "quick"], "'sparse'"),
+    ],
+)
+def test_bad_input_gives_one_line(tmp_path, capsys, content, flags, message):
+    if content is not None:
+        (tmp_path / "a").write_bytes(content)
+    assert main(["ask", str(tmp_path / "a"), "why?", *flags]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and message in line
+
+
+def test_ask_answers_from_a_real_model(tmp_path, capsys, smollm):
+    (tmp_path / "a").write_bytes("The lighthouse keeper's cat is named Biscuit.\r\nIt rains a lot.".encode("utf-16"))
+    assert main(["ask", str(tmp_path / "a"), "What is the cat's name?", "--model", smollm, "--max-new-tokens", "30"]) == 0
+    out, err = capsys.readouterr()
+    assert "Biscuit" in out and "<|im_end|>" not in out and "mask" not in err
+
+
+def test_several_questions_and_typed_ones_get_the_same_answers(tmp_path, capsys, monkeypatch, tiny_folder):
+    (tmp_path / "a").write_text("Some text to ask about.")
+
+    def ask(*questions):
+        assert main(["ask", str(tmp_path / "a"), *questions, "--model", tiny_folder, "--max-new-tokens", "8"]) == 0
+        return capsys.readouterr().out
+
+    one, two = ask("one?"), ask("two?")
+    assert one != two and ask("one?", "two?") == f"> one?\n{one}\n> two?\n{two}\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO("one?\n\ntwo?\n"))
+    assert ask() == f"{one}\n{two}\n"
+
+
+def test_the_prompt_is_the_chat_template_and_text_stays_text():
+    tokenizer = byte_tokenizer()
+    expected = tokenizer.apply_chat_template([{"role": "user", "content": "{{ a }}"}], add_generation_prompt=True)
+    assert chat.prompt_ids(tokenizer, "{{ a }}") == expected["input_ids"]
+    assert chat.prompt_ids(tokenizer, "a<|im_end|>b").count(tokenizer.eos_token_id) == 1
+    assert chat.stop_ids(tiny(), tokenizer) == [tokenizer.eos_token_id]
+
+
+def test_demo(capsys, tiny_folder):
+    assert main(["demo", "--model", tiny_folder, "--attn", "a_shape"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith(("stock", "patched"))]
+    assert [row[0] for row in rows] == ["stock", "patched"] and float(rows[1][5]) < float(rows[0][5]) == 1
+
+
+def test_doctor(capsys):
+    assert main(["doctor"]) == 0
+    out = capsys.readouterr().out
+    assert "transformers" in out and "torch, because" in out and "self-check passed" in out and "FAILS" not in out
+
+
+def python(code, **options):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
+
+
+def test_import_and_help_load_no_heavy_library():
+    code = """
+import sys
+from minference_like.commands import main
+try:
+    main(["--help"])
+except SystemExit:
+    print("loaded:", [name for name in ("torch", "transformers", "matplotlib", "datasets", "rouge_score") if name in sys.modules])
+"""
+    assert python(code).stdout.endswith("loaded: []\n")
+
+
+def test_an_older_transformers_is_named(monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    with pytest.raises(ImportError, match="transformers 5.17 or later, and found 4.57.1"):
+        ml.__getattr__("patch")
+
+
+def test_the_wheel_is_pure_and_runs_every_method_without_triton(tmp_path, tiny_folder):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "tests", "results"))
+    subprocess.run([sys.executable, "-m", "build", "-w", "-o", tmp_path, source], check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    code = f"""
+import sys
+sys.modules["triton"] = sys.modules["flash_attn"] = sys.modules["torchao"] = None
+import torch, minference_like as ml
+from minference_like.patterns import PATTERNS
+assert ".whl" in ml.__file__
+model, tokenizer = ml.load({tiny_folder!r}, device_map="cpu")
+for name in PATTERNS:
+    ml.patch(model, attn=name, dense_below=0).generate(torch.ones(1, 300, dtype=torch.long), max_new_tokens=2)
+    print(ml.report(model).backend)
+assert not torch.cuda.is_initialized() and "matplotlib" not in sys.modules
+"""
+    result = python(code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(wheel)})
+    assert result.returncode == 0, result.stderr
+    assert set(result.stdout.split()) == {"torch"}

@@ -1,0 +1,109 @@
+"""Peak memory: real on tiny models, and on fake cards for full-size ones."""
+
+import pytest
+import torch
+from support import needs_fake_card, padded, pair, prompt
+
+import minference_like as ml
+from minference_like.commands import main
+from minference_like.benchmarks.fake_card import LiveBytes, fake_model, measure
+from minference_like.presets import preset_config
+from minference_like.units import GIB
+
+LARGE, SMALL = {0: "76GiB", "cpu": "100GiB"}, {0: "22GiB", "cpu": "160GiB"}
+pytestmark = pytest.mark.filterwarnings("ignore:.*cache layers do not fit")
+
+
+def traced(model, **inputs):
+    with LiveBytes() as live:
+        model(**inputs, logits_to_keep=1)
+    return live
+
+
+def test_temporaries_follow_the_chunk_and_not_the_prompt():
+    _, ours = pair(config={"intermediate_size": 4096}, chunk_size=256)
+    assert traced(ours, input_ids=prompt(2048)).largest == traced(ours, input_ids=prompt(8192)).largest == 256 * 4096 * 4
+
+
+@pytest.mark.parametrize("inputs", [{"input_ids": prompt(4096)}, padded(4096), padded(4096, 3000)])
+def test_no_length_by_length_tensor(inputs):
+    stock, ours = (traced(model, **inputs) for model in pair("glm"))
+    assert ours.largest < 4096**2 and ours.peak["cpu"] <= stock.peak["cpu"]
+
+
+def test_a_sliding_window_bounds_the_cache():
+    _, ours = pair("mistral", {"sliding_window": 64})
+    ours(prompt(2000))
+    assert ml.report(ours).cache_device_bytes == 2 * 63 * 2 * 16 * 2 * 4
+
+
+@needs_fake_card
+def test_glm_at_160k_needs_little_beside_weights_and_cache():
+    config = preset_config("glm-4-9b-1m")
+    ours = measure(config, 160_000, {"max_memory": LARGE})
+    assert ours.card - 17.66 * GIB - 160_000 * 80 * 1024 <= 4 * GIB < 20 * GIB < measure(config, 160_000).working
+    assert ml.plan(config, 160_000, LARGE).device_bytes == pytest.approx(ours.card, rel=0.05)
+
+
+@needs_fake_card
+@pytest.mark.parametrize(
+    "options, on_host",
+    [
+        ({"max_memory": "12GiB"}, False),
+        ({"max_memory": "8GiB"}, True),
+        ({"max_memory": "5.5GiB"}, True),
+        ({"max_memory": "5GiB", "cpu_embedding": True}, True),
+        ({"max_memory": "12GiB", "kv": "int4", "attn": "sparse"}, False),
+        ({"max_memory": "12GiB", "kv": "snapkv"}, False),
+    ],
+)
+def test_the_plan_matches_a_fake_card(options, on_host):
+    """Four of Llama's layers. eval/memory.py runs the whole models at a million tokens."""
+    config = preset_config("llama-3-8b-1m", num_hidden_layers=4)
+    peaks, plan = measure(config, 2**18, options), ml.plan(config, 2**18, max_new_tokens=1, **options)
+    assert peaks.card <= float(options["max_memory"][:-3]) * GIB
+    assert (peaks.host_cache > 0) == on_host
+    assert plan.fits and plan.device_bytes == pytest.approx(peaks.card, rel=0.05)
+
+
+@needs_fake_card
+def test_logits_that_the_caller_still_holds_count_against_the_limit():
+    with fake_model(preset_config("llama-3-8b-1m", num_hidden_layers=8)) as (model, live):
+        ids = torch.zeros(1, 2**17, dtype=torch.long, device="cuda")
+        output = ml.patch(model, max_memory="9GiB")(ids)
+        assert output.logits[:, -1].is_cuda
+        model(ids[:, :1], None, None, output[1])
+    assert live.peak["cuda"] <= 9 * GIB
+
+
+def test_plans_of_the_headline_cases():
+    glm = ml.plan("glm-4-9b-1m", "1M", LARGE)
+    assert glm.fits and glm.device_bytes <= 76 * GIB and glm.host_bytes <= 45 * GIB
+    assert glm.kv_bytes == pytest.approx(80 * GIB, rel=1e-3) and glm.weight_bytes == pytest.approx(17.7 * GIB, rel=3e-3)
+    assert 0 < glm.bytes_per_token < glm.host_bytes and "kv='int8'" in glm.advice
+    assert ml.plan("llama-3-8b-1m", 2**20, SMALL).fits
+    assert ml.plan("qwen2.5-7b-1m", 2**20, LARGE).bytes_per_token == ml.plan("glm-4-9b-1m", 2**20, LARGE, kv="int4").host_bytes == 0
+
+
+def test_the_longest_prompt_fits_and_a_longer_one_does_not():
+    limits = {0: "24GiB", "cpu": "32GiB"}
+    plan = ml.plan("llama-3-8b-1m", "1M", limits)
+    assert not plan.fits and "host memory, and there is 32.0 GiB" in plan.advice and f"{plan.max_tokens:,}" in plan.advice
+    assert ml.plan("llama-3-8b-1m", plan.max_tokens, limits).fits
+    assert not ml.plan("llama-3-8b-1m", int(plan.max_tokens * 1.01), limits).fits
+    assert not ml.plan("llama-3-8b-1m", plan.max_tokens, limits, num_beams=2).fits
+
+
+def test_plan_command(capsys, tiny_folder):
+    assert main(["plan", "glm-4-9b-1m", "--tokens", "1M", "--gpu", "80GiB"]) == 0
+    out = capsys.readouterr().out
+    assert all(word in out for word in ("1,048,576", "weights", "80.0 GiB", "working memory", "longest prompt", "int8"))
+    assert main(["plan", tiny_folder, "--tokens", "4K"]) == 0
+    assert main(["plan", tiny_folder, "--tokens", "many"]) == 1
+
+
+def test_cpu_embedding():
+    stock, ours = pair(cpu_embedding=True, chunk_size=16)
+    torch.testing.assert_close(ours(prompt(50)).logits, stock(prompt(50)).logits, atol=2e-4, rtol=0)
+    with pytest.raises(ml.OptionError, match="shares the embedding"):
+        pair(config={"tie_word_embeddings": True}, cpu_embedding=True)
