@@ -20,6 +20,7 @@ from .versions import check_versions
 if TYPE_CHECKING:
     from .document import Document as Document
     from .functional import attention as attention
+    from .legacy import register_legacy_models as register_legacy_models
     from .loading import load as load
     from .patches.api import patch as patch
     from .patches.api import report as report
@@ -34,6 +35,7 @@ _MODULES = {
     "functional": ["attention"],
     "document": ["Document"],
     "planner": ["plan"],
+    "legacy": ["register_legacy_models"],
     "loading": ["load"],
     "patches.api": ["patch", "unpatch", "report"],
     "patches.registry": ["Family", "register"],

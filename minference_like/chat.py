@@ -8,7 +8,7 @@ from torch import Tensor
 from .errors import InputError
 
 _SLOT = "\ue000slot\ue001"  # Private-use characters, which no template contains.
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<|user|>", "<|observation|>", "<|endoftext|>")
+_TURN_ENDS = ("<|im_end|>", "<|im_start|>", "<|eot_id|>", "<|end|>", "<|user|>", "<|observation|>", "<|endoftext|>")
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
@@ -18,6 +18,8 @@ def encode(tokenizer: Any, text: str) -> list[int]:
 
 def user_turn(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The token ids before and after the content of a user's turn, up to where the reply begins."""
+    if hasattr(tokenizer, "user_turn"):  # ChatGLM3's special tokens cannot be written as text, so it has no template.
+        return tokenizer.user_turn()  # type: ignore[no-any-return]
     if not getattr(tokenizer, "chat_template", None):
         plain, marked = encode(tokenizer, "a"), list(tokenizer("a")["input_ids"])
         return marked[: marked.index(plain[0])] if plain[0] in marked else [], encode(tokenizer, "\n")
@@ -40,7 +42,7 @@ def stop_ids(model: Any, tokenizer: Any) -> list[int]:
     found: list[int | None] = []
     for ids in (model.generation_config.eos_token_id, getattr(model.config, "eos_token_id", None), tokenizer.eos_token_id):
         found += ids if isinstance(ids, list | tuple) else [ids]
-    added = tokenizer.get_added_vocab()
+    added = {**tokenizer.get_added_vocab(), **getattr(tokenizer, "commands", {})}
     return [token for token in dict.fromkeys(found + [added.get(name) for name in _TURN_ENDS]) if token is not None]
 
 

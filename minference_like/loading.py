@@ -9,8 +9,10 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from .errors import InputError, MinferenceError, UnsupportedModelError
+from .checkpoints import check_weights
+from .errors import InputError, MinferenceError
 from .kernels import devices
+from .legacy import register_legacy_models
 from .patches.api import apply, make_options
 from .patches.registry import family_of
 
@@ -36,6 +38,7 @@ def load_config(name_or_path: str | os.PathLike[str], **hub: Any) -> Any:
     name = os.fspath(name_or_path)
     if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise InputError(f"There is no model at {name!r}. Give an existing folder, or a Hugging Face Hub id such as 'org/model'.")
+    register_legacy_models()
     with _finding("the config", name):
         return AutoConfig.from_pretrained(name, **{"trust_remote_code": False, **hub})
 
@@ -64,18 +67,6 @@ def load_stock(name_or_path: str | os.PathLike[str], to_patch: bool = False, **o
         )
     check_weights(name, info)
     return model.eval(), tokenizer
-
-
-def check_weights(name: object, info: dict[str, Any]) -> None:
-    """Transformers fills missing and misshapen weights with random numbers. We refuse the checkpoint."""
-    problems = [f"{key} is missing" for key in sorted(info["missing_keys"])]
-    problems += [f"{key} is {list(found)}, not {list(wanted)}" for key, found, wanted in sorted(info["mismatched_keys"])]
-    if problems:
-        more = f", and {len(problems) - 4} more" if len(problems) > 4 else ""
-        raise UnsupportedModelError(
-            f"The checkpoint {name} does not match its config: {'; '.join(problems[:4])}{more}. Download it again, "
-            "or use the config.json that came with it."
-        )
 
 
 def load(name_or_path: str | os.PathLike[str], **options: Any) -> tuple[Any, Any]:

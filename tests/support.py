@@ -1,11 +1,15 @@
 """Tiny random models, and the comparison with stock that most tests make."""
 
+import base64
 import copy
 import importlib.util
+import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -14,7 +18,7 @@ from minference_like.patches.compat import CACHE
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "glm", "glm4", "phi3"]
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "glm", "glm4", "phi3", "glm4_moe_lite", "deepseek_v3"]
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 needs_fake_card = pytest.mark.skipif(torch.version.cuda is None, reason="fake cards need a CUDA build of torch")
@@ -116,3 +120,35 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token=end, pad_token=end, extra_special_tokens=["<|im_start|>"], chat_template=template
     )
+
+
+LEGACY = {name: ROOT / "tests/data" / name for name in ("chatglm", "qwen")}
+
+
+def legacy_folder(tmp_path, name, vocabulary=None):
+    """A tiny checkpoint with a tokenizer of single bytes, and code files that fail if they are imported."""
+    folder = shutil.copytree(LEGACY[name], tmp_path / f"tiny-{name}")
+    for kind in ("configuration", "modeling", "tokenization"):
+        (folder / f"{kind}_{name}.py").write_text("raise SystemExit('remote code was imported')")
+    ranks = "".join(f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256))
+    (folder / ("tokenizer.model" if name == "chatglm" else "qwen.tiktoken")).write_text(ranks)
+    kind = "ChatGLM4Tokenizer" if name == "chatglm" else "QWenTokenizer"
+    settings = {"tokenizer_class": kind, "auto_map": {"AutoTokenizer": [f"tokenization_{name}.{kind}", None]}}
+    if name == "chatglm":
+        specials = ["<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
+        settings.update(
+            added_tokens_decoder={256 + i: {"content": token, "special": True} for i, token in enumerate(specials)},
+            chat_template="[gMASK]<sop>{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{% endfor %}<|assistant|>",
+            eos_token=specials[0],
+            pad_token=specials[0],
+        )
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    if vocabulary:
+        config, weights = json.loads((folder / "config.json").read_text()), load_file(LEGACY[name] / "model.safetensors")
+        config["padded_vocab_size" if name == "chatglm" else "vocab_size"] = vocabulary
+        for key in weights:
+            if any(part in key for part in ("word_embeddings", "output_layer", "wte", "lm_head")):
+                weights[key] = weights[key][torch.arange(vocabulary) % 128]
+        (folder / "config.json").write_text(json.dumps(config))
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder

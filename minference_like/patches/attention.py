@@ -12,7 +12,7 @@ from .rows import attend_rows
 from .run import Step
 
 NAME = "minference_like"
-_HARMLESS = frozenset({"position_ids", "use_cache", "cache_position", "output_attentions"})
+_HARMLESS = frozenset({"position_ids", "use_cache", "cache_position", "output_attentions", "output_router_logits"})
 
 
 class ConfigView:

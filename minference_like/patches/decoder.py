@@ -94,8 +94,8 @@ def _begin(patch: Patch, kwargs: dict[str, Any]) -> Run:
         refusals.warn_about_positions(run)
     if generation:
         generation.note(cache, run.length)
-    if hasattr(base, "prepare_positions"):  # Qwen-1 reads the mask, which we are about to take away.
-        base.prepare_positions(kwargs, cache)
+    if getattr(base, "takes_real_tokens", False):  # Qwen-1 counts them in the mask, which we are about to take away.
+        kwargs["real_tokens"] = padding.counts
     # Transformers passes a 4-D mask on as it is, so this one keeps it from building a length-by-length mask.
     kwargs.update({CACHE: cache, "attention_mask": torch.empty(0, 0, 0, 0, dtype=torch.bool)})
     return run
