@@ -47,8 +47,18 @@ def main() -> None:
     rows = []
     for result in results:
         stock, ours = result["stock"], result["ours"]
-        sizes = (stock["card"], stock["working"], ours["card"], ours["working"], ours["host"], ours["host_cache"], result["planned"])
-        rows.append((result["case"], *(f"{size / GIB:.1f}" for size in sizes), f"{result['planned'] / ours['card'] - 1:+.1%}"))
+        sizes = (
+            stock["card"],
+            stock["working"],
+            ours["card"],
+            ours["working"],
+            ours["host"],
+            ours["host_cache"],
+            result["planned"],
+        )
+        rows.append(
+            (result["case"], *(f"{size / GIB:.1f}" for size in sizes), f"{result['planned'] / ours['card'] - 1:+.1%}")
+        )
     print("Peak GiB on a fake card. Working memory is the prefill's peak beside weights and cache.")
     print(Table(rows, ("case", "stock", "working", "ours", "working", "host", "host cache", "planned", "error")))
 

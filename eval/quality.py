@@ -18,7 +18,9 @@ def patterns(model, tokenizer, arguments) -> None:
         dense = quality.log_probabilities(ml.unpatch(model), ids)
         for name, options in settings.items():
             point = quality.divergence(model, ids, dense, **options)
-            print(f"{text:10} {name:12} {ids.shape[1]} tokens  density {point.density:.3f}  KL {point.kl:.4f}", flush=True)
+            print(
+                f"{text:10} {name:12} {ids.shape[1]} tokens  density {point.density:.3f}  KL {point.kl:.4f}", flush=True
+            )
     for name, options in {"dense": {}, **settings}.items() if arguments.recall else ():
         found = quality.recalled(ml.patch(model, **options), tokenizer, arguments.tokens)
         print(f"recall     {name:12} {found} of {len(quality.codes())} facts", flush=True)
@@ -28,11 +30,16 @@ def caches(model, tokenizer, arguments) -> None:
     ((place, code),) = quality.codes(1).items()
     ids = chat.prompt_ids(tokenizer, f"{quality.haystack(tokenizer, 4050, {place: code})}\n\n{quality.question(place)}")
     config = model.config
-    exact = len(ids) * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 2 * model.dtype.itemsize
+    exact = (
+        len(ids) * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 2 * model.dtype.itemsize
+    )
     for kv, kv_kwargs in (("auto", None), ("int8", None), ("int4", None), ("snapkv", {"budget": 1024})):
         answer = chat.generate(ml.patch(model, kv=kv, kv_kwargs=kv_kwargs), tokenizer, ids, 24)
         share = ml.report(model).cache_device_bytes / exact
-        print(f"{kv:8} {len(ids)} tokens  {share:6.1%} of the exact cache  found: {code in answer}  {answer!r}", flush=True)
+        print(
+            f"{kv:8} {len(ids)} tokens  {share:6.1%} of the exact cache  found: {code in answer}  {answer!r}",
+            flush=True,
+        )
 
 
 def main() -> None:

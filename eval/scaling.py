@@ -14,7 +14,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", nargs="+", type=parse_tokens, default=[100_000, 2**18, 2**19, 2**20])
     lengths = sorted(parser.parse_args().lengths)
-    sizes = dict(hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+    sizes = dict(
+        hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2
+    )
     config = LlamaConfig(vocab_size=1024, max_position_embeddings=lengths[-1], **sizes)
     model = ml.patch(AutoModelForCausalLM.from_config(config).eval(), "a_shape", {"n_init": 64, "n_local": 448})
     model(torch.randint(1024, (1, 4096)))

@@ -19,6 +19,12 @@ from .versions import check_versions
 
 if TYPE_CHECKING:
     from .document import Document as Document
+    from .dropin.config import MInferenceConfig as MInferenceConfig
+    from .dropin.kernels import block_sparse_attention as block_sparse_attention
+    from .dropin.kernels import streaming_forward as streaming_forward
+    from .dropin.kernels import vertical_slash_sparse_attention as vertical_slash_sparse_attention
+    from .dropin.patcher import MInference as MInference
+    from .dropin.patcher import get_support_models as get_support_models
     from .functional import attention as attention
     from .legacy import register_legacy_models as register_legacy_models
     from .loading import load as load
@@ -36,6 +42,9 @@ _MODULES = {
     "document": ["Document"],
     "planner": ["plan"],
     "legacy": ["register_legacy_models"],
+    "dropin.config": ["MInferenceConfig"],
+    "dropin.kernels": ["block_sparse_attention", "streaming_forward", "vertical_slash_sparse_attention"],
+    "dropin.patcher": ["MInference", "get_support_models"],
     "loading": ["load"],
     "patches.api": ["patch", "unpatch", "report"],
     "patches.registry": ["Family", "register"],

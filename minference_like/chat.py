@@ -27,7 +27,9 @@ def user_turn(tokenizer: Any) -> tuple[list[int], list[int]]:
         [{"role": "user", "content": _SLOT}], tokenize=False, add_generation_prompt=True, enable_thinking=False
     )
     if rendered.count(_SLOT) != 1:
-        raise InputError("The tokenizer's chat template does not show a user's message once. Set tokenizer.chat_template.")
+        raise InputError(
+            "The tokenizer's chat template does not show a user's message once. Set tokenizer.chat_template."
+        )
     before, after = (list(tokenizer(part, add_special_tokens=False)["input_ids"]) for part in rendered.split(_SLOT))
     return before, after
 
@@ -40,7 +42,11 @@ def prompt_ids(tokenizer: Any, text: str) -> list[int]:
 def stop_ids(model: Any, tokenizer: Any) -> list[int]:
     """Every token that ends a reply. Checkpoints list them in different places, and often not all in one."""
     found: list[int | None] = []
-    for ids in (model.generation_config.eos_token_id, getattr(model.config, "eos_token_id", None), tokenizer.eos_token_id):
+    for ids in (
+        model.generation_config.eos_token_id,
+        getattr(model.config, "eos_token_id", None),
+        tokenizer.eos_token_id,
+    ):
         found += ids if isinstance(ids, list | tuple) else [ids]
     added = {**tokenizer.get_added_vocab(), **getattr(tokenizer, "commands", {})}
     return [token for token in dict.fromkeys(found + [added.get(name) for name in _TURN_ENDS]) if token is not None]
@@ -52,6 +58,8 @@ def generate(model: Any, tokenizer: Any, ids: list[int] | Tensor, max_new_tokens
     pad = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else next(iter(stops), 0)
     settings = {"do_sample": False, "eos_token_id": stops or None, "pad_token_id": pad, "max_length": None, **options}
     # The mask is explicit because padding cannot be told from the end of a turn where pad equals eos.
-    output = model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=max_new_tokens, **settings)
+    output = model.generate(
+        input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=max_new_tokens, **settings
+    )
     reply = [token for token in output[0, prompt.shape[1] :].tolist() if token not in stops]
     return str(tokenizer.decode(reply, skip_special_tokens=True)).strip()

@@ -8,7 +8,9 @@ from .errors import UnsupportedModelError
 def check_weights(name: object, info: dict[str, Any], allow_extra: bool = True) -> None:
     """Transformers fills missing and misshapen weights with random numbers. We refuse the checkpoint."""
     problems = [f"{key} is missing" for key in sorted(info["missing_keys"])]
-    problems += [f"{key} is {list(found)}, not {list(wanted)}" for key, found, wanted in sorted(info["mismatched_keys"])]
+    problems += [
+        f"{key} is {list(found)}, not {list(wanted)}" for key, found, wanted in sorted(info["mismatched_keys"])
+    ]
     problems += [] if allow_extra else [f"{key} has no place in the model" for key in sorted(info["unexpected_keys"])]
     if problems:
         more = f", and {len(problems) - 4} more" if len(problems) > 4 else ""

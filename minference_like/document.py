@@ -32,7 +32,9 @@ _SETTINGS = ("num_attention_heads", "num_key_value_heads", "rms_norm_eps", "dual
 
 def _patch_of(model: Any) -> Patch:
     if (patch := find_patch(model)) is None or not patch.top.can_generate():
-        raise UnsupportedCallError("A Document needs a patched language model. Call minference_like.patch(model) first.")
+        raise UnsupportedCallError(
+            "A Document needs a patched language model. Call minference_like.patch(model) first."
+        )
     return patch
 
 
@@ -117,7 +119,8 @@ class Document:
         with self._lock:
             layers = self._cache.layers
             facts = {
-                "model": self.model.config.name_or_path and os.path.basename(self.model.config.name_or_path.rstrip("/")),
+                "model": self.model.config.name_or_path
+                and os.path.basename(self.model.config.name_or_path.rstrip("/")),
                 "identity": _identity(_patch_of(self.model), self.tokenizer),
                 "storage": self._storage,
                 "layers": [saving.describe(layer) for layer in layers],
@@ -129,7 +132,9 @@ class Document:
                 with atomic(path) as file:
                     saving.write(file, tensors, {"format": FORMAT, "version": str(VERSION), "facts": json.dumps(facts)})
             except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
-                raise InputError(f"Cannot save to {path}: {error.strerror}. Give a file name in an existing folder.") from None
+                raise InputError(
+                    f"Cannot save to {path}: {error.strerror}. Give a file name in an existing folder."
+                ) from None
 
     @classmethod
     def load(cls, *args: Any, **kwargs: Any) -> "Document":
@@ -149,7 +154,9 @@ class Document:
                 self = cls.__new__(cls)
                 self._open(model, tokenizer, file.get_tensor("ids").clone())
                 layers, shape = self._cache.layers, patch.family.shape(patch.base.config, patch.base.dtype.itemsize)
-                homes = placement.arrange(patch, shape, Job(1, past=self.tokens, future=256), layers, is_prompt=True).homes
+                homes = placement.arrange(
+                    patch, shape, Job(1, past=self.tokens, future=256), layers, is_prompt=True
+                ).homes
                 for index, (layer, home) in enumerate(zip(layers, homes, strict=True)):
                     layer.store.device = home
                     saving.restore(layer, index, facts["layers"][index], file.get_tensor)
@@ -157,7 +164,9 @@ class Document:
                 if "ntk_alpha" in facts:
                     self._cache.ntk_alpha = facts["ntk_alpha"]
         except (SafetensorError, json.JSONDecodeError, KeyError, IndexError) as error:
-            raise FormatError(f"{path} is truncated, damaged or no saved document ({error}). Save the document again.") from None
+            raise FormatError(
+                f"{path} is truncated, damaged or no saved document ({error}). Save the document again."
+            ) from None
         return self
 
 
@@ -165,7 +174,9 @@ def _checked(path: object, metadata: dict[str, str], patch: Patch, tokenizer: An
     if metadata.get("format") != FORMAT:
         raise FormatError(f"{path} is not a saved document. Give a file that Document.save wrote.")
     if (version := metadata.get("version")) != str(VERSION):
-        raise FormatError(f"{path} has format version {version}, newer than this release's {VERSION}. Upgrade minference_like.")
+        raise FormatError(
+            f"{path} has format version {version}, newer than this release's {VERSION}. Upgrade minference_like."
+        )
     facts: dict[str, Any] = json.loads(metadata["facts"])
     if differing := [name for name, value in _identity(patch, tokenizer).items() if facts["identity"][name] != value]:
         raise FormatError(
@@ -173,5 +184,7 @@ def _checked(path: object, metadata: dict[str, str], patch: Patch, tokenizer: An
             f"{' and '.join(differing)}. Load it with that model, or read the text again with this one."
         )
     if facts["storage"] != _storage(patch):
-        raise FormatError(f"{path} was saved with {facts['storage']}, and the model has {_storage(patch)}. Patch it with the saved options.")
+        raise FormatError(
+            f"{path} was saved with {facts['storage']}, and the model has {_storage(patch)}. Patch it with the saved options."
+        )
     return facts

@@ -26,7 +26,9 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
             "q and k, the same heads and tokens for k and v, and a multiple of those heads for q."
         )
     if q.shape[2] > k.shape[2]:
-        raise InputError(f"There are more queries than keys: {shapes}. The queries are the last positions; pass their keys too.")
+        raise InputError(
+            f"There are more queries than keys: {shapes}. The queries are the last positions; pass their keys too."
+        )
     if len({(x.dtype, x.device) for x in (q, k, v)}) > 1 or not q.is_floating_point() or q.element_size() < 2:
         found = ", ".join(f"{x.dtype} on {x.device}" for x in (q, k, v))
         raise InputError(f"q, k and v are {found}. Put them on one device, in one of fp32, fp16, bf16 and float64.")
@@ -37,7 +39,9 @@ def unit_stride(x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def run_pattern(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, engine: Engine, tally: Tally, chunk: int = _CHUNK) -> Tensor:
+def run_pattern(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, engine: Engine, tally: Tally, chunk: int = _CHUNK
+) -> Tensor:
     check_tensors(q, k, v)
     engine.backend(q.device, q.dtype, q.shape[3], v.shape[3])
     q, source = unit_stride(q), Source([Piece(unit_stride(k), unit_stride(v))])
@@ -46,8 +50,17 @@ def run_pattern(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, engine: Engin
     memo: dict[str, Any] = {}
 
     def part(start: int, stop: int) -> Tensor:
-        context = Context(q[:, :, start - past : stop - past], source.cut(0, stop), start, q.shape[3] ** -0.5, engine, memo=memo)
-        return attend(pattern, context, keys, tally)[0]
+        context = Context(
+            q[:, :, start - past : stop - past],
+            source.cut(0, stop),
+            start,
+            q.shape[3] ** -0.5,
+            engine,
+            0,
+            keys,
+            memo=memo,
+        )
+        return attend(pattern, context, tally)[0]
 
     with torch.autocast(q.device.type, enabled=False):
         if len(cuts) == 2:
@@ -59,7 +72,12 @@ def run_pattern(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, engine: Engin
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, attn: str = "dense", attn_kwargs: Mapping[str, Any] | None = None, backend: str = "auto"
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn: str = "dense",
+    attn_kwargs: Mapping[str, Any] | None = None,
+    backend: str = "auto",
 ) -> Tensor:
     """Causal attention over `[batch, heads, tokens, width]`, scaled by 1 / sqrt(width). It has no backward pass.
 

@@ -17,7 +17,16 @@ from .patches.api import apply, make_options
 from .patches.registry import family_of
 
 _HUB = ("revision", "cache_dir", "token", "local_files_only", "subfolder", "trust_remote_code")
-_LOADING = (*_HUB, "dtype", "torch_dtype", "device_map", "quantization_config", "offload_folder", "tp_plan", "distributed_config")
+_LOADING = (
+    *_HUB,
+    "dtype",
+    "torch_dtype",
+    "device_map",
+    "quantization_config",
+    "offload_folder",
+    "tp_plan",
+    "distributed_config",
+)
 
 
 @contextlib.contextmanager
@@ -37,7 +46,9 @@ def _finding(what: str, name: str) -> Iterator[None]:
 def load_config(name_or_path: str | os.PathLike[str], **hub: Any) -> Any:
     name = os.fspath(name_or_path)
     if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise InputError(f"There is no model at {name!r}. Give an existing folder, or a Hugging Face Hub id such as 'org/model'.")
+        raise InputError(
+            f"There is no model at {name!r}. Give an existing folder, or a Hugging Face Hub id such as 'org/model'."
+        )
     register_legacy_models()
     with _finding("the config", name):
         return AutoConfig.from_pretrained(name, **{"trust_remote_code": False, **hub})
@@ -58,7 +69,9 @@ def load_stock(name_or_path: str | os.PathLike[str], to_patch: bool = False, **o
     with _finding("the tokenizer", name):
         tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **hub})
     if "torch_dtype" not in options:
-        options.setdefault("dtype", default_dtype(config, devices.HOST if options.get("device_map") == "cpu" else device))
+        options.setdefault(
+            "dtype", default_dtype(config, devices.HOST if options.get("device_map") == "cpu" else device)
+        )
     if device.type != "cpu" and not options.keys() & {"tp_plan", "distributed_config"}:
         options.setdefault("device_map", device)
     with _finding("the weights", name):

@@ -68,9 +68,17 @@ def _weights(config: Any, family: Family, itemsize: int, weights: str | None) ->
     bits = _WEIGHT_BITS.get(weights or "", 8 * itemsize)
     if given and weights is None:
         given = given if isinstance(given, dict) else given.to_dict()
-        named = 4 if given.get("load_in_4bit") else 8 if given.get("load_in_8bit") or given.get("quant_method") == "fp8" else None
+        named = (
+            4
+            if given.get("load_in_4bit")
+            else 8
+            if given.get("load_in_8bit") or given.get("quant_method") == "fp8"
+            else None
+        )
         if not (stated := given.get("bits") or named):
-            raise OptionError("The config's quantization_config does not state its bits. Pass weights='int4' or 'int8'.")
+            raise OptionError(
+                "The config's quantization_config does not state its bits. Pass weights='int4' or 'int8'."
+            )
         bits = stated + 0.25
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
@@ -80,7 +88,12 @@ def _weights(config: Any, family: Family, itemsize: int, weights: str | None) ->
 
     table, layers = model.get_input_embeddings(), model.base_model.get_submodule(family.layers)
     rest = count(model) - count(table) - count(layers)
-    return count(table) * itemsize, [int(count(layer) * bits / 8) for layer in layers], rest * itemsize, rest < count(table)
+    return (
+        count(table) * itemsize,
+        [int(count(layer) * bits / 8) for layer in layers],
+        rest * itemsize,
+        rest < count(table),
+    )
 
 
 def _limits(limits: Limits) -> tuple[dict[str, int], int]:
@@ -96,10 +109,18 @@ def _spread(limits: dict[str, int], first: int, layers: list[int], last: int, te
     """Every card takes a share of each layer, or else whole layers in proportion to its memory."""
     sizes = list(limits.values())
     if tensor_parallel:
-        return [Device(min(sizes), first + (sum(layers) + last) // len(sizes), tuple(range(len(layers))), False, False)] * len(sizes)
+        return [
+            Device(min(sizes), first + (sum(layers) + last) // len(sizes), tuple(range(len(layers))), False, False)
+        ] * len(sizes)
     cuts = [round(len(layers) * sum(sizes[:index]) / sum(sizes)) for index in range(len(sizes) + 1)]
     return [
-        Device(size, sum(layers[a:b]) + first * (i == 0) + last * (i == len(sizes) - 1), tuple(range(a, b)), "cpu" in limits, len(sizes) == 1)
+        Device(
+            size,
+            sum(layers[a:b]) + first * (i == 0) + last * (i == len(sizes) - 1),
+            tuple(range(a, b)),
+            "cpu" in limits,
+            len(sizes) == 1,
+        )
         for i, (size, a, b) in enumerate(zip(sizes, cuts, cuts[1:], strict=False))
     ]
 
@@ -129,7 +150,9 @@ def plan(
     config's, else bfloat16. `weights` is "int4" or "int8" for quantised layers. Several cards in `max_memory` take whole
     layers each, or with `tensor_parallel` a share of every layer. The other options are those of `patch`.
     """
-    options = make_options(attn, attn_kwargs, kv, kv_kwargs, chunk_size, max_memory, cpu_embedding=cpu_embedding, **unknown)
+    options = make_options(
+        attn, attn_kwargs, kv, kv_kwargs, chunk_size, max_memory, cpu_embedding=cpu_embedding, **unknown
+    )
     count, config = parse_tokens(tokens), getattr(config_or_name, "config", config_or_name)
     check_int("batch_size", batch_size, 1)
     check_int("num_beams", num_beams, 1)
@@ -148,11 +171,21 @@ def plan(
     moved = table if cpu_embedding and "cpu" not in limits else 0
     cards, policy = _spread(limits, table - moved, layers, rest, tensor_parallel), options.policy
 
-    job = Job(count, batch_size * num_beams, 0, max_new_tokens, selects=not isinstance(options.pattern, Dense), chunk_size=chunk_size)
+    job = Job(
+        count,
+        batch_size * num_beams,
+        0,
+        max_new_tokens,
+        selects=not isinstance(options.pattern, Dense),
+        chunk_size=chunk_size,
+    )
     step = replace(job, tokens=1, past=count, future=max(max_new_tokens - 1, 0) if max_new_tokens > 1 else DECODE_AHEAD)
     prefill, decode = (fit_all(shape, policy, phase, cards, host - moved) for phase in (job, step))
     fits = all(p.fits for p in prefill)
-    peaks = [max(a.device_bytes, b.device_bytes * (b.fits and max_new_tokens > 0)) for a, b in zip(prefill, decode, strict=True)]
+    peaks = [
+        max(a.device_bytes, b.device_bytes * (b.fits and max_new_tokens > 0))
+        for a, b in zip(prefill, decode, strict=True)
+    ]
     per_token, note = sum(p.host_cache_bytes for p in decode), ""
     if not fits:
         note = advice.about_not_fitting(shape, policy, job, cards, host - moved, prefill)

@@ -4,7 +4,14 @@ from typing import Any
 
 from transformers import AutoConfig
 
-_FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
+_FIELDS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
 SHAPES = {
     "glm-4-9b-1m": ("glm", 40, 4096, 13696, 32, 4, 151552),
     "llama-3-8b-1m": ("llama", 32, 4096, 14336, 32, 8, 128256),

@@ -17,7 +17,11 @@ class Table:
 
     def _repr_html_(self) -> str:
         def line(cells: Sequence[object], tag: str) -> str:
-            return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(str(c))}</{tag}>' for c in cells) + "</tr>"
+            return (
+                "<tr>"
+                + "".join(f'<{tag} style="text-align:left">{html.escape(str(c))}</{tag}>' for c in cells)
+                + "</tr>"
+            )
 
         head = line(self.header, "th") if self.header else ""
         return f"<table>{head}{''.join(line(row, 'td') for row in self.rows)}</table>"

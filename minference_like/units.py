@@ -5,7 +5,18 @@ import re
 from .errors import OptionError
 
 GIB = 2**30
-_BYTES = {"": 1, "B": 1, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30, "TIB": 2**40, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
+_BYTES = {
+    "": 1,
+    "B": 1,
+    "KIB": 2**10,
+    "MIB": 2**20,
+    "GIB": 2**30,
+    "TIB": 2**40,
+    "KB": 10**3,
+    "MB": 10**6,
+    "GB": 10**9,
+    "TB": 10**12,
+}
 _TOKENS = {"": 1, "K": 2**10, "M": 2**20}
 
 
@@ -16,7 +27,9 @@ def _parse(value: object, units: dict[str, int]) -> int:
 
 def parse_bytes(value: object) -> int:
     if not (size := _parse(value, _BYTES)):
-        raise OptionError(f"{value!r} is not a memory size. Pass a positive number of bytes, or text such as '76GiB' or '500MB'.")
+        raise OptionError(
+            f"{value!r} is not a memory size. Pass a positive number of bytes, or text such as '76GiB' or '500MB'."
+        )
     return size
 
 

@@ -18,7 +18,9 @@ def check_versions() -> None:
     for package, oldest in OLDEST.items():
         found = str(importlib.import_module(package).__version__)
         if Version(found).release < Version(oldest).release:
-            raise VersionError(f'minference_like needs {package} {oldest} or later, and found {found}. Run: pip install -U "{package}>={oldest}"')
+            raise VersionError(
+                f'minference_like needs {package} {oldest} or later, and found {found}. Run: pip install -U "{package}>={oldest}"'
+            )
 
 
 def require(package: str, extra: str) -> Any:
@@ -26,4 +28,6 @@ def require(package: str, extra: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise VersionError(f'This needs {package}. In the checkout of minference_like, run: pip install ".[{extra}]"') from error
+        raise VersionError(
+            f'This needs {package}. In the checkout of minference_like, run: pip install ".[{extra}]"'
+        ) from error

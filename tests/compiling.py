@@ -45,8 +45,8 @@ def specialise(kernel, target, arguments, **options):
 
 
 def attention_source(target, inputs, tile):
-    pointers, out, lse, scale, (*numbers, warps, stages), _ = triton_backend.arguments(*inputs, tile)
-    return specialise(attention_kernel, target, [*pointers, out, lse, scale, *numbers], num_warps=warps, num_stages=stages)
+    parameters, options = triton_backend.parameters(*triton_backend.arguments(*inputs, tile)[:-1])
+    return specialise(attention_kernel, target, parameters, **options)
 
 
 def scores_source(target, width, queries, blocks):

@@ -84,7 +84,9 @@ def on(cache):
 
 def generated(model, new=6, **inputs):
     """The new tokens, and the logits of each step."""
-    out = model.generate(**inputs, max_new_tokens=new, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    out = model.generate(
+        **inputs, max_new_tokens=new, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
     return out.sequences[:, -new:], torch.stack(out.logits, 1)
 
 
@@ -118,7 +120,11 @@ def byte_tokenizer():
     )
     end = "<|im_end|>"
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token=end, pad_token=end, extra_special_tokens=["<|im_start|>"], chat_template=template
+        tokenizer_object=core,
+        eos_token=end,
+        pad_token=end,
+        extra_special_tokens=["<|im_start|>"],
+        chat_template=template,
     )
 
 
@@ -144,7 +150,10 @@ def legacy_folder(tmp_path, name, vocabulary=None):
         )
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     if vocabulary:
-        config, weights = json.loads((folder / "config.json").read_text()), load_file(LEGACY[name] / "model.safetensors")
+        config, weights = (
+            json.loads((folder / "config.json").read_text()),
+            load_file(LEGACY[name] / "model.safetensors"),
+        )
         config["padded_vocab_size" if name == "chatglm" else "vocab_size"] = vocabulary
         for key in weights:
             if any(part in key for part in ("word_embeddings", "output_layer", "wte", "lm_head")):

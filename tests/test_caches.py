@@ -15,7 +15,11 @@ from minference_like.kernels.packed import Packed, pack
 from minference_like.kernels.pieces import TILE, Piece, Source
 from minference_like.kernels.reference import reference
 
-EVICTING = {"snapkv": {"budget": 48, "window_size": 8}, "pyramidkv": {"budget": 48, "window_size": 8}, "streamingllm": {"n_init": 4, "n_local": 44}}
+EVICTING = {
+    "snapkv": {"budget": 48, "window_size": 8},
+    "pyramidkv": {"budget": 48, "window_size": 8},
+    "streamingllm": {"n_init": 4, "n_local": 44},
+}
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
@@ -68,7 +72,9 @@ def test_a_quantised_cache_is_stock_on_the_rounded_keys(kv, offload):
     assert all(32 <= 300 - layer.store.tail.start <= 100 for layer in cache.layers)
 
 
-@pytest.mark.parametrize("options", [{}, {"kv": "offload"}, {"kv": "int8"}, {"kv": "int4", "kv_kwargs": {"offload": True}}])
+@pytest.mark.parametrize(
+    "options", [{}, {"kv": "offload"}, {"kv": "int8"}, {"kv": "int4", "kv_kwargs": {"offload": True}}]
+)
 def test_everything_that_transformers_does_to_a_cache(options):
     _, ours = pair(attn="sparse", dense_below=0, **options)
     cache = cache_of(ours(prompt(200, 2)))

@@ -52,7 +52,9 @@ def test_bad_input_gives_one_line(tmp_path, capsys, content, flags, message):
 
 def test_ask_answers_from_a_real_model(tmp_path, capsys, smollm):
     (tmp_path / "a").write_bytes("The lighthouse keeper's cat is named Biscuit.\r\nIt rains a lot.".encode("utf-16"))
-    assert main(["ask", str(tmp_path / "a"), "What is the cat's name?", "--model", smollm, "--max-new-tokens", "30"]) == 0
+    assert (
+        main(["ask", str(tmp_path / "a"), "What is the cat's name?", "--model", smollm, "--max-new-tokens", "30"]) == 0
+    )
     out, err = capsys.readouterr()
     assert "Biscuit" in out and "<|im_end|>" not in out and "mask" not in err
 

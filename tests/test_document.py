@@ -82,7 +82,9 @@ def test_a_truncated_file_is_refused(saved, keep):
         ml.Document.load(model(), byte_tokenizer(), saved)
 
 
-@pytest.mark.parametrize("change, message", [({"version": "2"}, "version 2.*Upgrade"), ({"format": "pt"}, "not a saved document")])
+@pytest.mark.parametrize(
+    "change, message", [({"version": "2"}, "version 2.*Upgrade"), ({"format": "pt"}, "not a saved document")]
+)
 def test_other_formats_are_refused(saved, change, message):
     with safe_open(saved, "pt") as file:
         metadata = file.metadata()

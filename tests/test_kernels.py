@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from support import BACKENDS, DEVICE, needs_triton
 
 import minference_like as ml
-from minference_like.kernels import devices, engine, library, selfcheck, torch_backend, triton_backend
+from minference_like.kernels import devices, engine, library, selfcheck, tiles, torch_backend, triton_backend, tuning
 from minference_like.kernels.engine import Engine
 from minference_like.kernels.masks import BlockList, Mask, cdiv
+from minference_like.kernels.merge import merge
 from minference_like.kernels.pieces import Piece, Source
 from minference_like.kernels.reference import error_bound, reference
 
@@ -51,7 +52,9 @@ def test_reference_is_sdpa_with_the_diagonal_at_the_bottom_right():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("queries, keys", [(1, 1), (1, 1001), (65, 65), (129, 129), (65, 1001), (1001, 1001), (1, 3000)])
+@pytest.mark.parametrize(
+    "queries, keys", [(1, 1), (1, 1001), (65, 65), (129, 129), (65, 1001), (1001, 1001), (1, 3000)]
+)
 def test_dense(backend, dtype, queries, keys):
     q, k, v = qkv(queries, keys, dtype=dtype)
     out = ml.attention(q, k, v, backend=backend)
@@ -60,14 +63,18 @@ def test_dense(backend, dtype, queries, keys):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("width, value_width", [(5, 5), (80, 80), (96, 40), (192, 128), (64, 100), (256, 256), (576, 512)])
+@pytest.mark.parametrize(
+    "width, value_width", [(5, 5), (80, 80), (96, 40), (192, 128), (64, 100), (256, 256), (576, 512)]
+)
 def test_widths(backend, width, value_width):
     q, k, v = qkv(40, 70, 2, 1, width, value_width, torch.float16)
     assert_accurate(ml.attention(q, k, v, backend=backend), q, k, v)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("queries, keys, sink, local", [(1, 129, 4, 32), (129, 129, 0, 1), (100, 1001, 70, 130), (333, 333, 4, 100)])
+@pytest.mark.parametrize(
+    "queries, keys, sink, local", [(1, 129, 4, 32), (129, 129, 0, 1), (100, 1001, 70, 130), (333, 333, 4, 100)]
+)
 def test_a_shape(backend, queries, keys, sink, local):
     q, k, v = qkv(queries, keys)
     out = ml.attention(q, k, v, "a_shape", {"n_init": sink, "n_local": local}, backend)
@@ -101,7 +108,9 @@ def test_dense_over_pieces_that_cut_through_the_queries(backend, window):
 def test_strided_views_of_a_fused_tensor(backend):
     fused = torch.randn(2, 70, 8, 16, device=DEVICE).transpose(1, 2)
     views = fused.split([4, 2, 2], 1)
-    assert torch.equal(ml.attention(*views, backend=backend), ml.attention(*(x.contiguous() for x in views), backend=backend))
+    assert torch.equal(
+        ml.attention(*views, backend=backend), ml.attention(*(x.contiguous() for x in views), backend=backend)
+    )
 
 
 def test_bf16_and_float64():
@@ -176,5 +185,42 @@ class TestSelfCheck:
     @pytest.mark.parametrize("kind", [{}, {"decoding": True, "padded": True}, {"span": 64}, {"span": 1}, {"bits": 4}])
     def test_sound_kernels_pass_and_leave_the_random_state_alone(self, backend, kind):
         state = torch.get_rng_state()
-        assert engine.failure(backend, selfcheck.Problem(torch.device(DEVICE), torch.float16, 2, 32, 32, **kind)) is None
+        assert (
+            engine.failure(backend, selfcheck.Problem(torch.device(DEVICE), torch.float16, 2, 32, 32, **kind)) is None
+        )
         assert torch.equal(state, torch.get_rng_state())
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "tile",
+    sorted({tile for arch in tiles.SHARED_BYTES for tile in tiles.candidates(arch, 32, 2, 128, 64, False, False)}),
+)
+def test_every_tile_computes_the_same(tile):
+    if tile.descriptors and DEVICE == "cuda" and devices.architecture(torch.device(DEVICE)) != "sm_90":
+        pytest.skip("needs Hopper")
+    q, k, v = qkv(70, 200, 4, 2, dtype=torch.float16)
+    blocks = BlockList(torch.tensor([[[[3, 100, 170]] * 2]], dtype=torch.int32, device=DEVICE))
+    pieces = Piece(k, v).split(110)
+    assert_accurate(
+        merge(triton_backend.attend(q, p, 32**-0.5, Mask(130), blocks, tile) for p in pieces)[0], q, k, v, blocks=blocks
+    )
+
+
+@needs_triton
+def test_tuning_takes_the_fastest_sound_tile_once(monkeypatch):
+    q, k, v = qkv(70, 70, dtype=torch.float16)
+    call = (q, Piece(k, v), 0.2, Mask(0), None)
+    first, second, third = triton_backend.tiles_for(q, Piece(k, v), Mask(0), None, "sm_80")
+    times = iter([2.0, 1.0])
+    monkeypatch.setattr(devices, "architecture", lambda device: "sm_80")
+    monkeypatch.setattr(devices, "is_real_card", lambda device: True)
+    monkeypatch.setattr(devices, "seconds", lambda work, device: next(times))
+    monkeypatch.setattr(
+        tuning, "failure", lambda attend, problem: "broken" if attend.keywords["tile"] == second else None
+    )
+    monkeypatch.setattr(tuning, "_fastest", {})
+    assert tuning.tile_for(*call) == first
+    monkeypatch.setattr(tuning, "_WORTH_TUNING", 0)
+    with pytest.warns(ml.MinferenceWarning, match="left out of tuning"):
+        assert tuning.tile_for(*call) == tuning.tile_for(*call) == third

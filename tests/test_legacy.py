@@ -38,7 +38,11 @@ def test_reference_outputs(tmp_path, name, patched, case):
     model = load(legacy_folder(tmp_path, name))
     assert isinstance(model, GlmForCausalLM if name == "chatglm" else Qwen2ForCausalLM)
     model = ml.patch(model, chunk_size=32) if patched else model
-    expected = {key.split(".")[1]: x for key, x in load_file(LEGACY[name] / "expected.safetensors").items() if key.startswith(case)}
+    expected = {
+        key.split(".")[1]: x
+        for key, x in load_file(LEGACY[name] / "expected.safetensors").items()
+        if key.startswith(case)
+    }
     inputs = {key: expected[key] for key in ("input_ids", "attention_mask", "position_ids") if key in expected}
     inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
     if "logits" in expected:
@@ -55,7 +59,9 @@ def test_saving_keeps_the_format_and_prompts_leave_no_trace(tmp_path, name):
     assert torch.equal(first, again)
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "saved")
-    assert load_file(tmp_path / "saved/model.safetensors").keys() <= load_file(LEGACY[name] / "model.safetensors").keys()
+    assert (
+        load_file(tmp_path / "saved/model.safetensors").keys() <= load_file(LEGACY[name] / "model.safetensors").keys()
+    )
     close(AutoModel.from_pretrained(tmp_path / "saved")(prompt(100, seed=100)).logits, first)
     assert AutoTokenizer.from_pretrained(tmp_path / "saved")("a b") == tokenizer("a b")
 
@@ -63,9 +69,13 @@ def test_saving_keeps_the_format_and_prompts_leave_no_trace(tmp_path, name):
 def test_options_that_scripts_pass(tmp_path):
     folder = legacy_folder(tmp_path, "qwen")
     assert load(folder, bf16=True, use_flash_attn=False).dtype == torch.bfloat16
-    assert not torch.allclose(load(folder, use_dynamic_ntk=False)(prompt(100)).logits, load(folder)(prompt(100)).logits, atol=1e-3)
+    assert not torch.allclose(
+        load(folder, use_dynamic_ntk=False)(prompt(100)).logits, load(folder)(prompt(100)).logits, atol=1e-3
+    )
     tokens = load(folder).generate(prompt(10), max_new_tokens=9)[0, 10:].tolist()
-    assert load(folder).generate(prompt(10), max_new_tokens=9, stop_words_ids=[tokens[:2]])[0, 10:].tolist() == tokens[:2]
+    assert (
+        load(folder).generate(prompt(10), max_new_tokens=9, stop_words_ids=[tokens[:2]])[0, 10:].tolist() == tokens[:2]
+    )
 
 
 def old_chatglm(tmp_path, **changes):
@@ -76,10 +86,19 @@ def old_chatglm(tmp_path, **changes):
 
 @pytest.mark.parametrize(
     "ratio, length, rope",
-    [(None, 8192, {"rope_theta": 1e4}), (16, 32768, {"rope_type": "linear", "factor": 16, "rope_theta": 1e4}), (500, 131072, {"rope_theta": 5e6})],
+    [
+        (None, 8192, {"rope_theta": 1e4}),
+        (16, 32768, {"rope_type": "linear", "factor": 16, "rope_theta": 1e4}),
+        (500, 131072, {"rope_theta": 5e6}),
+    ],
 )
 def test_older_position_variants(tmp_path, ratio, length, rope):
-    assert rope.items() <= AutoConfig.from_pretrained(old_chatglm(tmp_path, rope_ratio=ratio, seq_length=length)).rope_parameters.items()
+    assert (
+        rope.items()
+        <= AutoConfig.from_pretrained(
+            old_chatglm(tmp_path, rope_ratio=ratio, seq_length=length)
+        ).rope_parameters.items()
+    )
 
 
 def test_chatglm3_128k_scales_its_queries(tmp_path):
@@ -139,7 +158,9 @@ def test_real_tokenizers(name):
         assert tokenizer(case["text"]).input_ids == case["ids_with_special_tokens"]
         assert tokenizer.decode(case["ids"]).replace(" ", "") == case["decoded"].replace(" ", "")
     for case in expected["chats"]:
-        assert tokenizer.apply_chat_template(case["messages"], add_generation_prompt=True, tokenize=False) == case["text"]
+        assert (
+            tokenizer.apply_chat_template(case["messages"], add_generation_prompt=True, tokenize=False) == case["text"]
+        )
         assert tokenizer.apply_chat_template(case["messages"], add_generation_prompt=True)["input_ids"] == case["ids"]
     assert chat.prompt_ids(tokenizer, expected["chats"][0]["messages"][0]["content"]) == expected["chats"][0]["ids"]
     if name == "chatglm":
@@ -178,7 +199,9 @@ def test_function_calls_are_parsed_and_never_run(tmp_path):
     tools = [{"role": "system", "content": "", "tools": []}]
     assert parse_reply('weather\n{"city": "Lima"}', tools)[0] == {"name": "weather", "parameters": {"city": "Lima"}}
     assert parse_reply("weather\n```python\ntool_call(days=[1, 2])\n```", tools)[0]["parameters"] == {"days": [1, 2]}
-    assert "parameters" not in parse_reply(f"f\n```python\ntool_call(x=open({str(tmp_path / 'a')!r}, 'w'))\n```", tools)[0]
+    assert (
+        "parameters" not in parse_reply(f"f\n```python\ntool_call(x=open({str(tmp_path / 'a')!r}, 'w'))\n```", tools)[0]
+    )
     assert not (tmp_path / "a").exists()
 
 
@@ -213,14 +236,23 @@ def test_chatglm3_tokenizer_is_sentencepiece_with_commands_after_it(tmp_path):
     folder = legacy_folder(tmp_path, "chatglm")
     with open(folder / "tokenizer.model", "wb") as file:
         lines = iter(["the quick brown fox jumps over a lazy dog"] * 9)
-        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, vocab_size=40, model_type="bpe")
-    config = {"tokenizer_class": "ChatGLMTokenizer", "auto_map": {"AutoTokenizer": ["tokenization_chatglm.ChatGLMTokenizer", None]}}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines, model_writer=file, vocab_size=40, model_type="bpe"
+        )
+    config = {
+        "tokenizer_class": "ChatGLMTokenizer",
+        "auto_map": {"AutoTokenizer": ["tokenization_chatglm.ChatGLMTokenizer", None]},
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
     pieces = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
     assert tokenizer("a lazy fox").input_ids == [41, 43, *pieces.encode("a lazy fox")]
     expected = [41, 43, 46, *pieces.encode("\n"), *pieces.encode("the dog"), 47]
-    assert tokenizer.build_chat_input("the dog").input_ids.tolist() == [expected] == [chat.prompt_ids(tokenizer, "the dog")]
+    assert (
+        tokenizer.build_chat_input("the dog").input_ids.tolist()
+        == [expected]
+        == [chat.prompt_ids(tokenizer, "the dog")]
+    )
     assert tokenizer.decode(expected, skip_special_tokens=True) == "the dog"
     assert chat.stop_ids(load(folder), tokenizer) == [2, 46, 48]
 

@@ -42,7 +42,11 @@ def test_logits_behave_as_a_tensor(use):
     stock, ours = pair()
     seen, read = watch_tokens([ours.lm_head]), {**CHEAP, **WHOLE}[use]
     logits, expected = ours(prompt(40, 2)).logits, stock(prompt(40, 2)).logits
-    assert isinstance(logits, torch.Tensor) and (logits.shape, logits.dtype, len(logits)) == (expected.shape, expected.dtype, 2)
+    assert isinstance(logits, torch.Tensor) and (logits.shape, logits.dtype, len(logits)) == (
+        expected.shape,
+        expected.dtype,
+        2,
+    )
     close(read(logits), read(expected))
     assert use in WHOLE or sum(seen) < 30
 

@@ -5,8 +5,8 @@ import torch
 from support import needs_fake_card, padded, pair, prompt
 
 import minference_like as ml
-from minference_like.commands import main
 from minference_like.benchmarks.fake_card import LiveBytes, fake_model, measure
+from minference_like.commands import main
 from minference_like.presets import preset_config
 from minference_like.units import GIB
 
@@ -22,7 +22,9 @@ def traced(model, **inputs):
 
 def test_temporaries_follow_the_chunk_and_not_the_prompt():
     _, ours = pair(config={"intermediate_size": 4096}, chunk_size=256)
-    assert traced(ours, input_ids=prompt(2048)).largest == traced(ours, input_ids=prompt(8192)).largest == 256 * 4096 * 4
+    assert (
+        traced(ours, input_ids=prompt(2048)).largest == traced(ours, input_ids=prompt(8192)).largest == 256 * 4096 * 4
+    )
 
 
 @pytest.mark.parametrize("inputs", [{"input_ids": prompt(4096)}, padded(4096), padded(4096, 3000)])
@@ -82,13 +84,19 @@ def test_plans_of_the_headline_cases():
     assert glm.kv_bytes == pytest.approx(80 * GIB, rel=1e-3) and glm.weight_bytes == pytest.approx(17.7 * GIB, rel=3e-3)
     assert 0 < glm.bytes_per_token < glm.host_bytes and "kv='int8'" in glm.advice
     assert ml.plan("llama-3-8b-1m", 2**20, SMALL).fits
-    assert ml.plan("qwen2.5-7b-1m", 2**20, LARGE).bytes_per_token == ml.plan("glm-4-9b-1m", 2**20, LARGE, kv="int4").host_bytes == 0
+    assert (
+        ml.plan("qwen2.5-7b-1m", 2**20, LARGE).bytes_per_token
+        == ml.plan("glm-4-9b-1m", 2**20, LARGE, kv="int4").host_bytes
+        == 0
+    )
 
 
 def test_the_longest_prompt_fits_and_a_longer_one_does_not():
     limits = {0: "24GiB", "cpu": "32GiB"}
     plan = ml.plan("llama-3-8b-1m", "1M", limits)
-    assert not plan.fits and "host memory, and there is 32.0 GiB" in plan.advice and f"{plan.max_tokens:,}" in plan.advice
+    assert (
+        not plan.fits and "host memory, and there is 32.0 GiB" in plan.advice and f"{plan.max_tokens:,}" in plan.advice
+    )
     assert ml.plan("llama-3-8b-1m", plan.max_tokens, limits).fits
     assert not ml.plan("llama-3-8b-1m", int(plan.max_tokens * 1.01), limits).fits
     assert not ml.plan("llama-3-8b-1m", plan.max_tokens, limits, num_beams=2).fits

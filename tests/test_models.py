@@ -5,7 +5,18 @@ import math
 import pytest
 import torch
 from support import (
-    BACKENDS, byte_tokenizer, cache_of, close, generated, on, padded, pair, prompt, rows_equal_solo_runs, same_generation, tiny,
+    BACKENDS,
+    byte_tokenizer,
+    cache_of,
+    close,
+    generated,
+    on,
+    padded,
+    pair,
+    prompt,
+    rows_equal_solo_runs,
+    same_generation,
+    tiny,
     watch_tokens,
 )  # fmt: skip
 from transformers import AttentionInterface
@@ -51,7 +62,9 @@ def test_fp16_overflow_names_the_layer_and_the_remedy():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_latent_attention_at_its_real_widths(backend):
-    widths = dict(kv_lora_rank=512, qk_rope_head_dim=64, head_dim=64, qk_nope_head_dim=192, v_head_dim=256, initializer_range=0.05)
+    widths = dict(
+        kv_lora_rank=512, qk_rope_head_dim=64, head_dim=64, qk_nope_head_dim=192, v_head_dim=256, initializer_range=0.05
+    )
     stock, ours = pair("glm4_moe_lite", widths, backend=backend, chunk_size=16)
     same_generation(ours, stock, input_ids=prompt(30), new=3)
     assert ml.report(ours).backend == backend
@@ -66,7 +79,9 @@ def test_the_latent_is_never_expanded():
     assert expanded == [32]  # Once, to read the projection off.
     assert live.total < 0.15 * 3000 * 20 * (20 + 16) * 4
     close(step, stock(prompt(1), **on(cache_of(stock(prompt(3000))))).logits)
-    close(stock(prompt(2), **on(cache)).logits, stock(torch.cat([prompt(3000), prompt(1), prompt(2)], 1)).logits[:, -2:])
+    close(
+        stock(prompt(2), **on(cache)).logits, stock(torch.cat([prompt(3000), prompt(1), prompt(2)], 1)).logits[:, -2:]
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,13 +105,21 @@ def test_latent_attention_with_an_evicting_cache():
 
 
 SIZE, LOCAL, ORIGINAL = 48, 8, 48
-DUAL = {"dual_chunk_attention_config": {"chunk_size": SIZE, "local_size": LOCAL, "original_max_position_embeddings": ORIGINAL}}
+DUAL = {
+    "dual_chunk_attention_config": {
+        "chunk_size": SIZE,
+        "local_size": LOCAL,
+        "original_max_position_embeddings": ORIGINAL,
+    }
+}
 
 
 def by_definition(model, ids, prompt_length, allows=lambda i, j: j <= i):
     """Dual Chunk Attention, written out in full. Tokens after the prompt are scaled as decoding would."""
     p, period = torch.arange(ids.shape[1]), SIZE - LOCAL
-    factor = torch.tensor([max(1, 1 + 0.1 * math.log(max(at + 1, prompt_length) / ORIGINAL)) for at in p.tolist()])[:, None]
+    factor = torch.tensor([max(1, 1 + 0.1 * math.log(max(at + 1, prompt_length) / ORIGINAL)) for at in p.tolist()])[
+        :, None
+    ]
 
     def turned(x, positions):
         angles = positions[:, None] * 1e4 ** (-torch.arange(8) / 8)
@@ -117,7 +140,9 @@ def by_definition(model, ids, prompt_length, allows=lambda i, j: j <= i):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("options", [{}, {"kv": "offload"}, {"attn": "sparse", "attn_kwargs": {"threshold": 0, "n_last": 9}}])
+@pytest.mark.parametrize(
+    "options", [{}, {"kv": "offload"}, {"attn": "sparse", "attn_kwargs": {"threshold": 0, "n_last": 9}}]
+)
 def test_dual_chunk_attention_is_its_definition(backend, options):
     stock, ours = pair("qwen2", DUAL, chunk_size=27, backend=backend, dense_below=0, **options)
     close(ours(prompt(40)).logits, stock(prompt(40)).logits)
@@ -128,7 +153,9 @@ def test_dual_chunk_attention_is_its_definition(backend, options):
 
 
 def test_dual_chunk_attention_under_a_pattern_and_on_padded_rows():
-    stock, ours = pair("qwen2", DUAL, chunk_size=27, attn="a_shape", attn_kwargs={"n_init": 45, "n_local": 50}, dense_below=0)
+    stock, ours = pair(
+        "qwen2", DUAL, chunk_size=27, attn="a_shape", attn_kwargs={"n_init": 45, "n_local": 50}, dense_below=0
+    )
     expected = by_definition(stock, prompt(170), 170, lambda i, j: (j <= i) & ((j < 45) | (i - j < 50)))
     close(ours(prompt(170)).logits, expected)
     rows_equal_solo_runs(ours, padded(150, 37, 90))

@@ -86,7 +86,9 @@ def fail_once(module, call):
     return module.register_forward_hook(hook)
 
 
-@pytest.mark.parametrize("options", [{}, {"kv": "offload"}, {"kv": "int4"}, {"kv": "snapkv", "kv_kwargs": {"budget": 48}}])
+@pytest.mark.parametrize(
+    "options", [{}, {"kv": "offload"}, {"kv": "int4"}, {"kv": "snapkv", "kv_kwargs": {"budget": 48}}]
+)
 @pytest.mark.parametrize("part", ["self_attn.q_proj", "mlp"])
 def test_running_out_of_memory_at_any_layer_and_chunk_changes_nothing(options, part):
     _, ours = pair(chunk_size=64, **options)
@@ -134,7 +136,11 @@ def test_a_prompt_that_cannot_fit_is_refused_before_any_layer_runs():
 
 
 def test_the_container_limit_counts(tmp_path):
-    for name, text in {"memory.max": "1000\n", "memory.current": "700\n", "memory.stat": "anon 5\ninactive_file 200\n"}.items():
+    for name, text in {
+        "memory.max": "1000\n",
+        "memory.current": "700\n",
+        "memory.stat": "anon 5\ninactive_file 200\n",
+    }.items():
         (tmp_path / name).write_text(text)
     assert devices.free_host_bytes(tmp_path) == 500
     (tmp_path / "memory.max").write_text("max\n")

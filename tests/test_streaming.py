@@ -5,8 +5,20 @@ import copy
 import pytest
 import torch
 from support import (
-    BACKENDS, FAMILIES, byte_tokenizer, cache_of, close, generated, on, padded, pair, prompt, rows_equal_solo_runs,
-    same_generation, tiny, watch_tokens,
+    BACKENDS,
+    FAMILIES,
+    byte_tokenizer,
+    cache_of,
+    close,
+    generated,
+    on,
+    padded,
+    pair,
+    prompt,
+    rows_equal_solo_runs,
+    same_generation,
+    tiny,
+    watch_tokens,
 )  # fmt: skip
 from transformers import DynamicCache, pipeline
 
@@ -18,7 +30,13 @@ def rope(kind, **parameters):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **parameters}}
 
 
-LONGROPE = rope("longrope", short_factor=[1.0] * 8, long_factor=[1.0 + i for i in range(8)], factor=4.0, original_max_position_embeddings=64)
+LONGROPE = rope(
+    "longrope",
+    short_factor=[1.0] * 8,
+    long_factor=[1.0 + i for i in range(8)],
+    factor=4.0,
+    original_max_position_embeddings=64,
+)
 VARIANTS = {
     **{family: (family, {}) for family in FAMILIES},
     "window": ("mistral", {"sliding_window": 24}),
@@ -27,7 +45,10 @@ VARIANTS = {
     "linear": ("llama", rope("linear", factor=2.0)),
     "dynamic": ("llama", {**rope("dynamic", factor=2.0), "max_position_embeddings": 64}),
     "yarn": ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=4096)),
-    "llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)),
+    "llama3": (
+        "llama",
+        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
+    ),
     "longrope": ("phi3", {**LONGROPE, "original_max_position_embeddings": 64, "max_position_embeddings": 256}),
 }
 CHUNK = 32
@@ -37,7 +58,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:The prompt has")
 @pytest.fixture(params=VARIANTS)
 def models(request):
     stock, ours = pair(*VARIANTS[request.param], chunk_size=CHUNK)
-    parts = [part for layer in ours.model.layers for part in (layer.mlp, layer.self_attn.o_proj, layer.post_attention_layernorm)]
+    parts = [
+        part
+        for layer in ours.model.layers
+        for part in (layer.mlp, layer.self_attn.o_proj, layer.post_attention_layernorm)
+    ]
     seen = watch_tokens(parts)
     yield stock, ours
     assert 0 < max(seen) <= CHUNK
@@ -91,7 +116,9 @@ def test_second_turn(models):
     for model in models:
         cache = DynamicCache(config=model.config)
         model(**first, **on(cache))
-        results.append(model(second["input_ids"], attention_mask=mask, **on(cache)).logits[second["attention_mask"].bool()])
+        results.append(
+            model(second["input_ids"], attention_mask=mask, **on(cache)).logits[second["attention_mask"].bool()]
+        )
         assert cache.get_seq_length() == 115
     close(*results)
 
@@ -109,7 +136,9 @@ def test_chunk_sizes(chunk):
     close(ours(prompt(100)).logits, stock(prompt(100)).logits)
     ml.patch(ours)
     seen = watch_tokens([ours.model.layers[0].mlp])
-    close(generated(ours, input_ids=prompt(100), prefill_chunk_size=chunk)[1], generated(stock, input_ids=prompt(100))[1])
+    close(
+        generated(ours, input_ids=prompt(100), prefill_chunk_size=chunk)[1], generated(stock, input_ids=prompt(100))[1]
+    )
     assert max(seen) == min(chunk, 100)
 
 
@@ -147,7 +176,9 @@ def test_pipeline():
     stock, ours = pair(config={"vocab_size": 260}, chunk_size=CHUNK)
     texts = ["a longer prompt " * 8, "short"]
     answers = [
-        pipeline("text-generation", model, tokenizer=byte_tokenizer(), device="cpu")(texts, max_new_tokens=5, do_sample=False)
+        pipeline("text-generation", model, tokenizer=byte_tokenizer(), device="cpu")(
+            texts, max_new_tokens=5, do_sample=False
+        )
         for model in (stock, ours)
     ]
     assert answers[0] == answers[1]
@@ -156,7 +187,9 @@ def test_pipeline():
 def test_assisted_decoding_with_both_models_patched():
     stock, ours = pair(chunk_size=CHUNK)
     helper, settings = ml.patch(tiny(seed=5)), dict(max_new_tokens=10, do_sample=False)
-    assert torch.equal(ours.generate(prompt(70), assistant_model=helper, **settings), stock.generate(prompt(70), **settings))
+    assert torch.equal(
+        ours.generate(prompt(70), assistant_model=helper, **settings), stock.generate(prompt(70), **settings)
+    )
 
 
 def test_hooks_on_layers_keep_what_they_saw():
@@ -178,7 +211,9 @@ def test_autocast():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_shape_is_stock_under_that_mask_in_chunks_and_turns(backend):
-    stock, ours = pair(attn="a_shape", attn_kwargs={"n_init": 5, "n_local": 40}, dense_below=0, chunk_size=50, backend=backend)
+    stock, ours = pair(
+        attn="a_shape", attn_kwargs={"n_init": 5, "n_local": 40}, dense_below=0, chunk_size=50, backend=backend
+    )
     ids, at = prompt(260), torch.arange(260)
     allowed = (at[:, None] >= at) & ((at < 5) | (at[:, None] - at < 40))
     expected = stock(ids, attention_mask=allowed[None, None]).logits

@@ -68,7 +68,9 @@ def test_torchao(bits):
 def test_bitsandbytes(tmp_path, options):
     pytest.importorskip("bitsandbytes")
     (plain := tiny(intermediate_size=128)).save_pretrained(tmp_path)
-    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=BitsAndBytesConfig(**options), device_map="cpu")
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=BitsAndBytesConfig(**options), device_map="cpu"
+    )
     assert "bitsandbytes" in type(model.model.layers[0].mlp.up_proj).__module__
     with torch.no_grad():
         exact, stock = plain(prompt(100)).logits, model(prompt(100)).logits
@@ -94,9 +96,18 @@ def test_a_device_map_with_a_part_on_disk(tmp_path, on_disk):
 def test_tensor_parallelism_over_two_processes(tmp_path):
     stock = tiny().requires_grad_(False)
     stock.save_pretrained(tmp_path)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run([*launcher, ROOT / "tests/sharded.py", tmp_path], env=environment, capture_output=True, text=True, timeout=240)
+    result = subprocess.run(
+        [*launcher, ROOT / "tests/sharded.py", tmp_path], env=environment, capture_output=True, text=True, timeout=240
+    )
     assert result.returncode == 0, result.stderr[-3000:]
     found = torch.load(tmp_path / "found.pt")
     close(found["logits"], stock(prompt(100)).logits)

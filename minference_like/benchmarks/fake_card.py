@@ -76,7 +76,9 @@ def fake_model(config: Any, dtype: torch.dtype = torch.bfloat16) -> Iterator[tup
             yield model, live
 
 
-def _fused(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **extra: Any) -> tuple[Tensor, None]:
+def _fused(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **extra: Any
+) -> tuple[Tensor, None]:
     """Stock attention at its best. On a fake card SDPA would take the fallback that builds the score matrix."""
     return flash_sdpa(q, k, v, scaling, q.shape[2] > 1)[0].transpose(1, 2).contiguous(), None
 
@@ -100,4 +102,6 @@ def measure(config: Any, tokens: int, options: dict[str, Any] | None = None) -> 
         cache = model(ids, logits_to_keep=1, use_cache=True)[CACHE]
         working = live.peak["cuda"] - live.now["cuda"]
         model(ids[:, :1], **{CACHE: cache})
-        return Peaks(live.peak["cuda"], live.peak["cpu"], working, 0 if options is None else report(model).cache_host_bytes)
+        return Peaks(
+            live.peak["cuda"], live.peak["cpu"], working, 0 if options is None else report(model).cache_host_bytes
+        )

@@ -2,8 +2,10 @@
 
 from .base import Geometry, Policy
 from .exact import Exact, Offload
+from .kivi import Kivi
 from .pyramidkv import PyramidKV
 from .quantised import Int4, Int8
+from .quest import Quest
 from .snapkv import SnapKV
 from .streamingllm import StreamingLLM
 
@@ -12,6 +14,8 @@ CACHES: dict[str, type[Policy]] = {
     "offload": Offload,
     "int8": Int8,
     "int4": Int4,
+    "kivi": Kivi,
+    "quest": Quest,
     "snapkv": SnapKV,
     "pyramidkv": PyramidKV,
     "streamingllm": StreamingLLM,

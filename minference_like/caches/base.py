@@ -1,16 +1,13 @@
 """What a kind of cache decides: how tokens are stored, which are kept, and what that costs."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
 from ..kernels.pieces import Piece
 from ..patterns import Context
 from ..settings import check_choice
-
-if TYPE_CHECKING:
-    from .layer import CacheLayer
 
 
 class Geometry(NamedTuple):
@@ -64,9 +61,13 @@ class Policy:
         """For one row of a first prompt: ascending positions to keep, [KV heads, kept], or None for all."""
         return None
 
-    def decode(self, layer: "CacheLayer", context: Context) -> Tensor | None:
-        """Attention for a decoding step, or None to attend to everything."""
-        return None
+    def decode(self, context: Context) -> Tensor:
+        """With `skims`: attention for one query of one row. `context.memo` lasts from step to step."""
+        raise NotImplementedError
+
+    def index_bytes(self, geometry: Geometry, tokens: int) -> int:
+        """What `decode` keeps on the card for one row of one layer, wherever the layer lives."""
+        return 0
 
     def check_geometry(self, geometry: Geometry) -> None:
         """Raise if the options do not fit heads of this shape."""

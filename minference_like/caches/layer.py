@@ -38,7 +38,9 @@ class CacheLayer(CacheLayerMixin):
 
     def as_piece(self, keys: Tensor, values: Tensor, start: int) -> Piece:
         """Latent attention caches a latent and a rotary part: together they are its keys, and the first its values."""
-        return Piece(torch.cat([keys, values], -1), keys.shape[-1], start) if self.latent else Piece(keys, values, start)
+        return (
+            Piece(torch.cat([keys, values], -1), keys.shape[-1], start) if self.latent else Piece(keys, values, start)
+        )
 
     def _assemble(self, which: int) -> Tensor | None:
         if not (pieces := self.store.pieces()):
@@ -51,7 +53,9 @@ class CacheLayer(CacheLayerMixin):
         return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
 
     def _refuse_assignment(self, value: Tensor) -> None:
-        raise UnsupportedCallError("The keys and values of a patched model's cache cannot be replaced. Use a new DynamicCache.")
+        raise UnsupportedCallError(
+            "The keys and values of a patched model's cache cannot be replaced. Use a new DynamicCache."
+        )
 
     # Whole tensors on the card, put together on request. The patched model itself never asks for them.
     keys = property(lambda self: self._assemble(0), _refuse_assignment)  # type: ignore[assignment]
@@ -63,7 +67,9 @@ class CacheLayer(CacheLayerMixin):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Lets a stock model go on from this cache."""
         if self.evicted_at:
-            raise UnsupportedCallError("Tokens were evicted from this cache, so only a patched model can go on from it.")
+            raise UnsupportedCallError(
+                "Tokens were evicted from this cache, so only a patched model can go on from it."
+            )
         piece = self.as_piece(key_states, value_states, self.store.length)
         self.store.write(piece, 0, key_states.shape[0], piece.stop)
         return self.keys, self.values
@@ -109,11 +115,11 @@ class CacheLayer(CacheLayerMixin):
                 "Call cache.activate_past_recording() before adding the tokens that you will remove."
             )
         self.store.cut_back(target)
-        self.derived.pop("pages", None)
+        self.derived.pop("index", None)
 
     def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
         self.store.change_rows(change)
-        self.derived.pop("pages", None)
+        self.derived.pop("index", None)
         if self.row_starts is not None:
             self.row_starts = change(torch.tensor(self.row_starts)).tolist()
 

@@ -1,4 +1,4 @@
-"""Caches rounded to a few bits, grouped as in KIVI (Liu et al., "A Tuning-Free Asymmetric 2bit Quantization for KV Cache")."""
+"""Caches rounded to a few bits, grouped as KIVI groups them."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar

@@ -50,7 +50,11 @@ def write(file: BinaryIO, tensors: dict[str, Tensor], metadata: dict[str, str]) 
     header: dict[str, Any] = {"__metadata__": metadata}
     ordered, at = sorted(tensors.items(), key=lambda item: -item[1].element_size()), 0  # Which keeps each aligned.
     for name, tensor in ordered:
-        header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [at, at + tensor.nbytes]}
+        header[name] = {
+            "dtype": _DTYPES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [at, at + tensor.nbytes],
+        }
         at += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

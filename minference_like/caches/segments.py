@@ -27,7 +27,9 @@ def join(pieces: list[Piece], device: torch.device) -> Piece:
             copy_rows(target, part, non_blocking=part.device != whole.device)
         joined.append(whole)
     tokens, tensors = sum(piece.tokens for piece in pieces), iter(joined)
-    piece = pieces[0].map(lambda _: next(tensors)).each(lambda x: replace(x, tokens=tokens) if isinstance(x, Packed) else x)
+    piece = (
+        pieces[0].map(lambda _: next(tensors)).each(lambda x: replace(x, tokens=tokens) if isinstance(x, Packed) else x)
+    )
     return replace(piece, on_host=False)
 
 

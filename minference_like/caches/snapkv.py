@@ -33,7 +33,9 @@ class SnapKV(Policy):
             check_int(name, getattr(self, name), 1)
         check_choice("pooling", self.pooling, _POOLS)
         if self.budget <= self.window_size:
-            raise OptionError(f"A budget of {self.budget} leaves nothing beside window_size={self.window_size}. Raise the budget.")
+            raise OptionError(
+                f"A budget of {self.budget} leaves nothing beside window_size={self.window_size}. Raise the budget."
+            )
 
     def kept(self, prompt: int, layer: int, layers: int) -> int:
         return min(prompt, self.budget)

@@ -106,7 +106,12 @@ class Store:
                 piece = self.tail.cut(start, stop)
                 piece = piece if as_it_is else self.policy.store(piece)
                 last = sealed[-1] if sealed and self.policy.rounds and not as_it_is else None
-                if last and not last.on_host and max(last.tokens, piece.tokens) < SMALL and segments.joinable(last, piece):
+                if (
+                    last
+                    and not last.on_host
+                    and max(last.tokens, piece.tokens) < SMALL
+                    and segments.joinable(last, piece)
+                ):
                     piece = segments.join([sealed.pop(), piece], self.device)
                 sealed.append(piece)
             if stop < self.length:

@@ -35,7 +35,14 @@ def _answer(name: str, options: dict[str, Any] | None) -> dict[str, Any]:
         answer = chat.generate(model, tokenizer, ids, 24)
     density = 1.0 if options is None else report(model).density
     seconds, device = time.perf_counter() - began, model.device
-    return {"answer": answer, "tokens": len(ids), "seconds": seconds, "peak": peak.bytes, "density": density, "device": device}
+    return {
+        "answer": answer,
+        "tokens": len(ids),
+        "seconds": seconds,
+        "peak": peak.bytes,
+        "density": density,
+        "device": device,
+    }
 
 
 def run(arguments: argparse.Namespace) -> None:

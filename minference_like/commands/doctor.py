@@ -33,12 +33,18 @@ def _describe(device: Any) -> Iterator[tuple[str, str]]:
     name = f"{torch.cuda.get_device_name(device)} ({devices.architecture(device)}), " if device.type == "cuda" else ""
     yield f"device {device}", f"{name}{show_bytes(devices.free_bytes(device) or 0)} free"
     reason = engine.why_not_triton(device, dtype) if device.type == "cuda" else "Triton is for CUDA and ROCm cards"
-    yield "  back end", f"torch, because {reason}" if reason else "triton, because it is installed and supports this card"
+    yield (
+        "  back end",
+        f"torch, because {reason}" if reason else "triton, because it is installed and supports this card",
+    )
     own = ["torch"] if reason else ["triton", "torch"]
     dense = library.candidates(torch.empty(1, 1, 1024, 128, dtype=dtype, device=device), 128) + own
     for label, names, span in (("  dense", dense, 0), ("  sparse", own, 64)):
         verdicts = ((name, engine.failure(name, Problem(device, dtype, 4, 128, 128, span=span))) for name in names)
-        yield label, ", then ".join(f"{name} ({f'FAILS: {why}' if why else 'self-check passed'})" for name, why in verdicts)
+        yield (
+            label,
+            ", then ".join(f"{name} ({f'FAILS: {why}' if why else 'self-check passed'})" for name, why in verdicts),
+        )
 
 
 def run(arguments: argparse.Namespace) -> None:

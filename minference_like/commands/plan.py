@@ -9,7 +9,9 @@ from . import flags
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="Hub id, folder, or glm-4-9b-1m, llama-3-8b-1m or qwen2.5-7b-1m")
     parser.add_argument("--tokens", required=True, help="length of the prompt, such as 160000, 128K or 1M")
-    parser.add_argument("--gpu", metavar="SIZE", action="append", default=[], help="memory of a card; repeat it for more cards")
+    parser.add_argument(
+        "--gpu", metavar="SIZE", action="append", default=[], help="memory of a card; repeat it for more cards"
+    )
     parser.add_argument("--host", metavar="SIZE", help="host memory that may be used")
     parser.add_argument("--batch-size", type=flags.positive, default=1, metavar="N")
     parser.add_argument("--num-beams", type=flags.positive, default=1, metavar="N")

@@ -2,6 +2,8 @@
 
 import functools
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -47,6 +49,18 @@ def architecture(device: torch.device) -> str:
 def synchronize(device: torch.device) -> None:
     if is_real_card(device):
         torch.get_device_module(device).synchronize()
+
+
+def seconds(work: Callable[[], object], device: torch.device, runs: int = 3) -> float:
+    """The fastest of some runs, so that compiling on the first does not count."""
+    times = []
+    for _ in range(runs):
+        synchronize(device)
+        began = time.perf_counter()
+        work()
+        synchronize(device)
+        times.append(time.perf_counter() - began)
+    return min(times)
 
 
 def release(device: torch.device) -> None:
@@ -179,7 +193,9 @@ def checked(link: Link) -> Link:
         back = link.to_card(host)
         link.join()
         link.drain()
-        problem = None if torch.equal(back, sample) and torch.equal(host, sample.cpu()) else "a test copy came back wrong"
+        problem = (
+            None if torch.equal(back, sample) and torch.equal(host, sample.cpu()) else "a test copy came back wrong"
+        )
     except RuntimeError as error:
         problem = str(error)
     if problem is None:

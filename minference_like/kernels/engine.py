@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import OptionError, UnsupportedCallError, warn
 from ..settings import check_choice
-from . import devices, library, selfcheck, torch_backend, triton_backend
+from . import devices, library, selfcheck, torch_backend, triton_backend, tuning
 from .masks import BlockList, Mask
 from .merge import Partial, merge, nothing
 from .packed import Packed
@@ -42,7 +42,7 @@ def why_not_triton(device: torch.device, dtype: torch.dtype, width: int = 128, v
 
 def run_kernel(name: str, q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: BlockList | None) -> Partial:
     if name == "triton":
-        return triton_backend.attend(q, piece, scale, mask, blocks)
+        return triton_backend.attend(q, piece, scale, mask, blocks, tuning.tile_for(q, piece, scale, mask, blocks))
     if isinstance(piece.keys, Packed):
         tiles = (tile.each(plain) for tile in piece.split(TILE) if tile.start < mask.offset + q.shape[2])
         return merge(run_kernel(name, q, tile, scale, mask, blocks) for tile in tiles)
@@ -78,14 +78,18 @@ class Engine:
             return "triton"
         if self.requested == "triton":
             raise OptionError(f"backend='triton' cannot run: {reason}. Use backend='auto' or 'torch'.")
-        _warn_once(f"{reason}, so the slower PyTorch back end runs. Pass backend='torch' to choose it without this warning.")
+        _warn_once(
+            f"{reason}, so the slower PyTorch back end runs. Pass backend='torch' to choose it without this warning."
+        )
         return "torch"
 
     def distrust(self, name: str, device: torch.device, reason: str, last_resort: bool = False) -> None:
         """Act on a failed self-check: warn if another kernel may take over, else raise."""
         message = f"The {name} kernel failed its self-check on {device}: {reason}."
         if last_resort or self.requested == name:
-            raise UnsupportedCallError(f"{message} Try another backend=, dtype or device; see `minference-like doctor`.")
+            raise UnsupportedCallError(
+                f"{message} Try another backend=, dtype or device; see `minference-like doctor`."
+            )
         _warn_once(f"{message} The next kernel runs instead, which may be slower.")
         self.fell_back |= name == "triton"
 
@@ -106,7 +110,9 @@ class Engine:
             self.distrust(name, q.device, reason, last_resort=name == "torch")
         return name
 
-    def attend_piece(self, q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: BlockList | None = None) -> Partial:
+    def attend_piece(
+        self, q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: BlockList | None = None
+    ) -> Partial:
         name = self.kernel(q, piece, mask, blocks)
         self.used.add(name)
         return run_kernel(name, q, piece, scale, mask, blocks)

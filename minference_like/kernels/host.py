@@ -1,9 +1,5 @@
 """Whether to decode over a host layer on the CPU, or to move it to the card for each token."""
 
-import time
-from collections.abc import Callable
-
-import torch
 from torch import Tensor
 
 from . import devices
@@ -14,17 +10,6 @@ from .pieces import Source
 _verdicts: dict[tuple[object, ...], bool] = {}
 
 
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    times = []
-    for _ in range(3):  # The first run compiles and checks kernels.
-        devices.synchronize(device)
-        began = time.perf_counter()
-        work()
-        devices.synchronize(device)
-        times.append(time.perf_counter() - began)
-    return min(times)
-
-
 def host_is_faster(q: Tensor, source: Source) -> bool:
     """Times both ways on this machine, once for each shape of problem."""
     piece = source.pieces[0]
@@ -33,6 +18,6 @@ def host_is_faster(q: Tensor, source: Source) -> bool:
     key = (q.device, q.dtype, q.shape, type(piece.keys), piece.tokens.bit_length())
     if key not in _verdicts:
         sample, mask = Source([piece], source.link), Mask(piece.stop)
-        on_cpu = _seconds(lambda: Engine().attend(q, sample, 1.0, mask, on_cpu=True), q.device)
-        _verdicts[key] = on_cpu < _seconds(lambda: Engine().attend(q, sample, 1.0, mask), q.device)
+        on_cpu = devices.seconds(lambda: Engine().attend(q, sample, 1.0, mask, on_cpu=True), q.device)
+        _verdicts[key] = on_cpu < devices.seconds(lambda: Engine().attend(q, sample, 1.0, mask), q.device)
     return _verdicts[key]

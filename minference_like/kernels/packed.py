@@ -58,7 +58,9 @@ class Packed:
         axis = 2 if self.per_channel else 3
         groups = codes.float().unflatten(axis, (-1, self.group))
         groups = torch.addcmul(part.low.unsqueeze(axis + 1), groups, part.step.unsqueeze(axis + 1), out=groups)
-        return groups.flatten(axis, axis + 1)[:, :, part.skip : part.skip + self.tokens, : self.width].to(self.low.dtype)
+        return groups.flatten(axis, axis + 1)[:, :, part.skip : part.skip + self.tokens, : self.width].to(
+            self.low.dtype
+        )
 
 
 def pack(x: Tensor, bits: int, group: int, per_channel: bool) -> Packed:

@@ -127,5 +127,9 @@ class Source:
             while start < self.stop and (stop := min(start + size, self.stop)) <= piece.stop:
                 parts = [part.each(plain) for part in Source(held).cut(start, stop).pieces]
                 keys, values = [plain(part.keys) for part in parts], [plain(part.values) for part in parts]
-                yield (start, keys[0], values[0]) if len(parts) == 1 else (start, torch.cat(keys, 2), torch.cat(values, 2))
+                yield (
+                    (start, keys[0], values[0])
+                    if len(parts) == 1
+                    else (start, torch.cat(keys, 2), torch.cat(values, 2))
+                )
                 held, start = [part for part in held if part.stop > stop], stop

@@ -6,7 +6,9 @@ from torch import Tensor
 from .masks import BlockList, Mask
 
 
-def allowed_keys(mask: Mask, blocks: BlockList | None, heads: int, queries: int, keys: int, device: torch.device) -> Tensor:
+def allowed_keys(
+    mask: Mask, blocks: BlockList | None, heads: int, queries: int, keys: int, device: torch.device
+) -> Tensor:
     """[batch or 1, heads or 1, queries, keys], true where a query reads a key."""
     q_pos = torch.arange(mask.offset, mask.offset + queries, device=device)
     allowed = mask.allows(q_pos[:, None], torch.arange(keys, device=device))[None, None]

@@ -48,8 +48,17 @@ def arguments(q: Tensor, means: Tensor, mass: Tensor, scale: float, offset: int)
     """The kernel's parameters in order, and its launch options."""
     width, small = q.shape[3], q.shape[3] * q.element_size() <= 256
     sizes = (q.shape[2], offset, means.shape[2], *q.stride()[:3], *means.stride()[:3])
-    constants = (q.shape[1] // means.shape[1], width, min(power_of_two(width), 128 if small else 64), BLOCK, 64 if small else 16)
-    return [q, means, mass, scale * math.log2(math.e), *sizes, *constants], {"num_warps": 4, "num_stages": 2 if small else 1}
+    constants = (
+        q.shape[1] // means.shape[1],
+        width,
+        min(power_of_two(width), 128 if small else 64),
+        BLOCK,
+        64 if small else 16,
+    )
+    return [q, means, mass, scale * math.log2(math.e), *sizes, *constants], {
+        "num_warps": 4,
+        "num_stages": 2 if small else 1,
+    }
 
 
 @torch.library.custom_op("minference_like::block_mass", mutates_args=("mass",))
@@ -82,14 +91,18 @@ def failure(device: torch.device, dtype: torch.dtype, group: int, width: int) ->
         raise
     except Exception as error:  # Compilers and drivers each fail with types of their own.
         return f"block scoring raised {type(error).__name__}: {str(error).strip()[-200:]}"
-    return None if torch.allclose(found, expected, rtol=1e-2, atol=1e-9) else "its block scores are wrong on a test input"
+    return (
+        None if torch.allclose(found, expected, rtol=1e-2, atol=1e-9) else "its block scores are wrong on a test input"
+    )
 
 
 def block_mass(engine: Engine, q: Tensor, means: Tensor, scale: float, offset: int) -> Tensor:
     """[batch, heads, query blocks, key blocks]: mean squared shares, in fp32."""
     width = q.shape[3]
     if engine.backend(q.device, q.dtype, width, min(width, 512)) == "triton":
-        reason = failure(q.device, q.dtype, q.shape[1] // means.shape[1], width) if devices.is_real_card(q.device) else None
+        reason = (
+            failure(q.device, q.dtype, q.shape[1] // means.shape[1], width) if devices.is_real_card(q.device) else None
+        )
         if reason is None:
             return triton_mass(q, means, scale, offset)
         engine.distrust("triton", q.device, reason)

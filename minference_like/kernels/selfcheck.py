@@ -37,7 +37,9 @@ class Problem(NamedTuple):
         return cls(q.device, q.dtype, *shape, *lists, keys.bits if isinstance(keys, Packed) else 0)
 
 
-def sample(problem: Problem, queries: int = 150, keys: int = 352) -> tuple[Tensor, Piece, float, Mask, BlockList | None]:
+def sample(
+    problem: Problem, queries: int = 150, keys: int = 352
+) -> tuple[Tensor, Piece, float, Mask, BlockList | None]:
     """Seeded inputs of the problem's kind, on the CPU. The global random state is left alone."""
     generator = torch.Generator().manual_seed(0)
 
@@ -66,7 +68,9 @@ def failure(attend: Attend, problem: Problem, queries: int = 150, keys: int = 35
     mask = Mask(mask.offset, valid=None if mask.valid is None else mask.valid.to(device))
     blocks = blocks and BlockList(blocks.starts.to(device), blocks.span)
     try:
-        out, lse = (x.cpu().double() for x in attend(q.to(device), piece.map(lambda x: x.to(device)), scale, mask, blocks))
+        out, lse = (
+            x.cpu().double() for x in attend(q.to(device), piece.map(lambda x: x.to(device)), scale, mask, blocks)
+        )
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Compilers, drivers and imports each fail with types of their own.

@@ -8,13 +8,14 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    descriptors: bool = False  # Keys and values come through Hopper's tensor memory accelerator.
 
 
 # 16-bit heads up to 128 wide. The first tile that suits a problem is its default.
 _NARROW = {
     "sm_80": (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(64, 32, 4, 3)),
     "sm_89": (Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(64, 32, 4, 2)),
-    "sm_90": (Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3)),
+    "sm_90": (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3, True), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3, True)),
     "gfx942": (Tile(128, 64, 4, 1), Tile(64, 64, 4, 1), Tile(64, 32, 4, 1)),
 }
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}

@@ -95,7 +95,9 @@ class _Head:
         bias = _bias(used.repeat_interleave(span, 1), self.q.dtype)[:, None, None] if ragged else None
         at = (starts - self.start).mul_(used)
         q = self.q.index_select(0, lists)
-        out, lse = _biased(q.flatten(1, 2)[:, None], _gather(self.k, at, span), _gather(self.v, at, span), self.scale, bias)
+        out, lse = _biased(
+            q.flatten(1, 2)[:, None], _gather(self.k, at, span), _gather(self.v, at, span), self.scale, bias
+        )
         return out.reshape(*q.shape[:-1], -1), lse.reshape(q.shape[:-1])
 
     def partly(self, lists: Tensor, starts: Tensor, span: int, ragged: bool) -> Partial:
@@ -123,7 +125,9 @@ class _Head:
         return out, lse
 
 
-def _by_need_of_mask(blocks: BlockList, mask: Mask, queries: int, start: int, stop: int) -> list[tuple[BlockList, bool]]:
+def _by_need_of_mask(
+    blocks: BlockList, mask: Mask, queries: int, start: int, stop: int
+) -> list[tuple[BlockList, bool]]:
     """Split the entries that matter into those seen in full and those that need a mask."""
     starts, span = blocks.starts, blocks.span
     first, last = (x[:, None].int() for x in query_blocks(mask.offset, queries, blocks.rows, starts.device))

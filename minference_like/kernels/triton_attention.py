@@ -51,7 +51,7 @@ def attention_kernel(
     PACK: tl.constexpr, GROUP_HEADS: tl.constexpr, SPAN: tl.constexpr, HAS_VALID: tl.constexpr,
     WIDTH: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr, V_WIDTH: tl.constexpr, V_TILE: tl.constexpr,
     BITS: tl.constexpr, K_GROUP: tl.constexpr, V_GROUP: tl.constexpr, V_PER_CHANNEL: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    DESCRIPTORS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """SPAN is 0 for all keys, 1 for listed columns, else the length of the listed spans.
 
@@ -75,8 +75,9 @@ def attention_kernel(
     if BACK > 0:
         back = FRONT + tl.arange(0, BACK)[None, :]
         q_back = tl.load(q_rows + back, mask=real[:, None] & (back < WIDTH), other=0.0)
-    k += batch * k_b + kv_head * k_h
-    v += batch * v_b + kv_head * v_h
+    if not DESCRIPTORS:
+        k += batch * k_b + kv_head * k_h
+        v += batch * v_b + kv_head * v_h
     if BITS > 0:
         k_step += batch * kg_b + kv_head * kg_h
         k_low += batch * kg_b + kv_head * kg_h
@@ -112,7 +113,10 @@ def attention_kernel(
         there = (within >= start - first) & (within < stop - first)
 
         at = first - start + k_skip
-        keys = _load(k, k_step, k_low, at, tokens, there, k_t, kg_t, 0, FRONT, WIDTH, BITS, K_GROUP, True)
+        if DESCRIPTORS:  # Tokens outside the tensor read as zeros.
+            keys = k.load([batch.to(tl.int32), kv_head.to(tl.int32), at, 0]).reshape(BLOCK_N, FRONT)
+        else:
+            keys = _load(k, k_step, k_low, at, tokens, there, k_t, kg_t, 0, FRONT, WIDTH, BITS, K_GROUP, True)
         scores = tl.dot(q_front, tl.trans(keys), input_precision="ieee")
         if BACK > 0:
             more = _load(k, k_step, k_low, at, tokens, there, k_t, kg_t, FRONT, BACK, WIDTH, BITS, K_GROUP, True)
@@ -139,7 +143,12 @@ def attention_kernel(
         fade = tl.exp2(best - new_best)
         total = total * fade + tl.sum(weights, 1)
         at = first - start + v_skip
-        values = _load(v, v_step, v_low, at, tokens, there, v_t, vg_t, 0, V_TILE, V_WIDTH, BITS, V_GROUP, V_PER_CHANNEL)
+        if DESCRIPTORS:
+            values = v.load([batch.to(tl.int32), kv_head.to(tl.int32), at, 0]).reshape(BLOCK_N, V_TILE)
+        else:
+            values = _load(
+                v, v_step, v_low, at, tokens, there, v_t, vg_t, 0, V_TILE, V_WIDTH, BITS, V_GROUP, V_PER_CHANNEL
+            )
         acc = tl.dot(weights.to(values.dtype), values, acc * fade[:, None], input_precision="ieee")
         best = new_best
 

@@ -35,13 +35,30 @@ def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
 
 
+def parameters(
+    inputs: list[Any], out: Tensor, lse: Tensor, scale: float, numbers: list[int]
+) -> tuple[list[Any], dict[str, int]]:
+    """The kernel's parameters and launch options."""
+    *sizes, descriptors, rows, keys, warps, stages = numbers
+    if descriptors:
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        inputs = [
+            TensorDescriptor.from_tensor(x, [1, 1, keys, x.shape[3]]) if i in (1, 4) else x
+            for i, x in enumerate(inputs)
+        ]
+    return [*inputs, out, lse, scale, *sizes, descriptors, rows, keys], {"num_warps": warps, "num_stages": stages}
+
+
 @torch.library.custom_op("minference_like::attention", mutates_args=("out", "lse"))
-def launch(inputs: list[Tensor | None], out: Tensor, lse: Tensor, scale: float, numbers: list[int], grid: list[int]) -> None:
+def launch(
+    inputs: list[Tensor | None], out: Tensor, lse: Tensor, scale: float, numbers: list[int], grid: list[int]
+) -> None:
     from .triton_attention import attention_kernel
 
-    *arguments, warps, stages = numbers
+    given, options = parameters(inputs, out, lse, scale, numbers)
     with on_device_of(out):
-        attention_kernel[tuple(grid)](*inputs, out, lse, scale, *arguments, num_warps=warps, num_stages=stages)
+        attention_kernel[tuple(grid)](*given, **options)
 
 
 launch.register_fake(lambda *arguments: None)
@@ -62,11 +79,26 @@ def _packing(q: Tensor, piece: Piece, blocks: BlockList | None) -> tuple[int, in
     return heads // max(kv_heads, blocks.starts.shape[1]), blocks.rows
 
 
+def _describable(x: Tensor | Packed) -> bool:
+    if isinstance(x, Packed) or x.shape[3] != power_of_two(x.shape[3]):
+        return False
+    return all(n * x.element_size() % 16 == 0 for n in (x.storage_offset(), *x.stride()[:3]))
+
+
 def tiles_for(q: Tensor, piece: Piece, mask: Mask, blocks: BlockList | None, arch: str | None = None) -> list[Tile]:
     pack, rows = _packing(q, piece, blocks)
     width = max(sum(split_width(q.shape[3])), power_of_two(piece.values.shape[3]))
     span, packed = 0 if blocks is None else blocks.span, isinstance(piece.keys, Packed)
-    return tiles.candidates(arch or devices.architecture(q.device), width, q.element_size(), pack * rows, span, packed, mask.valid is not None)
+    found = tiles.candidates(
+        arch or devices.architecture(q.device),
+        width,
+        q.element_size(),
+        pack * rows,
+        span,
+        packed,
+        mask.valid is not None,
+    )
+    return [tile for tile in found if not tile.descriptors or all(map(_describable, (piece.keys, piece.values)))]
 
 
 def arguments(
@@ -99,13 +131,13 @@ def arguments(
         *(rows, lead, per_block, splits, heads, *q.stride()[:3], *k_strides, *v_strides, *list_strides),
         *(0 if valid is None else valid.stride(0), pack, heads // keys.shape[1]),
         *(0 if blocks is None else blocks.span, int(valid is not None), width, *split_width(width)),
-        *(values.shape[3], power_of_two(values.shape[3]), *formats, *tile),
+        *(values.shape[3], power_of_two(values.shape[3]), *formats, int(tile.descriptors), *tile[:4]),
     ]
     return [q, *k, *v, valid, *lists], out, lse, scale * math.log2(math.e), numbers, grid
 
 
-def attend(q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: BlockList | None, tile: Tile | None = None) -> Partial:
-    call = arguments(q, piece, scale, mask, blocks, tile or tiles_for(q, piece, mask, blocks)[0])
+def attend(q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: BlockList | None, tile: Tile) -> Partial:
+    call = arguments(q, piece, scale, mask, blocks, tile)
     launch(*call)
     out, lse = call[1:3]
     if len(out) == 1:

@@ -5,12 +5,25 @@ import triton.language as tl
 
 
 @triton.jit
-def _scores(q_rows, real, means, m_t, blocks, seen, WIDTH: tl.constexpr, STEP: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr):
+def _scores(
+    q_rows,
+    real,
+    means,
+    m_t,
+    blocks,
+    seen,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+):
     scores = tl.zeros([ROWS, TILE], tl.float32)
     for at in tl.static_range(0, WIDTH, STEP):
         channels = (at + tl.arange(0, STEP))[None, :]
         q = tl.load(q_rows + channels, mask=real[:, None] & (channels < WIDTH), other=0.0)
-        k = tl.load(means + blocks[:, None] * m_t + channels, mask=(blocks < seen)[:, None] & (channels < WIDTH), other=0.0)
+        k = tl.load(
+            means + blocks[:, None] * m_t + channels, mask=(blocks < seen)[:, None] & (channels < WIDTH), other=0.0
+        )
         scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee")
     return tl.where((blocks < seen)[None, :], scores, -float("inf"))
 

@@ -12,7 +12,10 @@ def register_legacy_models() -> None:
     from . import chatglm, qwen, tokenizers
     from .chatglm3_tokenizer import ChatGLMTokenizer
 
-    for model, conversions in ((chatglm.ChatGLMForConditionalGeneration, chatglm.CONVERSIONS), (qwen.QWenLMHeadModel, qwen.CONVERSIONS)):
+    for model, conversions in (
+        (chatglm.ChatGLMForConditionalGeneration, chatglm.CONVERSIONS),
+        (qwen.QWenLMHeadModel, qwen.CONVERSIONS),
+    ):
         config = model.config_class
         transformers.AutoConfig.register(config.model_type, config, exist_ok=True)
         register_checkpoint_conversion_mapping(config.model_type, conversions, overwrite=True)

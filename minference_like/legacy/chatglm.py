@@ -46,7 +46,9 @@ class ChatGLMConfig(LegacyConfig, GlmConfig):
     def __init__(self, **fields: Any) -> None:
         refuse_features("ChatGLM", fields, _SUPPORTED)
         if fields and (missing := [name for name in _NATIVE if name not in fields]):
-            raise UnsupportedModelError(f"This ChatGLM config lacks {', '.join(missing)}. Use the config.json of ChatGLM2 or later.")
+            raise UnsupportedModelError(
+                f"This ChatGLM config lacks {', '.join(missing)}. Use the config.json of ChatGLM2 or later."
+            )
         fields.update({native: fields[name] for name, native in _NATIVE.items() if name in fields})
         ratio = fields.get("rope_ratio") or 1
         variant = variant_of(fields.get("vocab_size"), ratio, fields.get("seq_length"))
@@ -54,7 +56,9 @@ class ChatGLMConfig(LegacyConfig, GlmConfig):
         if variant == "chatglm2-32k":
             rope = {"rope_type": "linear", "rope_theta": 10000.0, "factor": float(ratio)}
         elif variant == "chatglm3-32k":
-            warn("ChatGLM3-32K's positions follow a third party's account of its code. Check its answers on a known prompt.")
+            warn(
+                "ChatGLM3-32K's positions follow a third party's account of its code. Check its answers on a known prompt."
+            )
         fields.pop("attn_implementation", None)  # The checkpoint's own choice of kernel, not the caller's.
         super().__init__(**{"pad_token_id": None, **fields, "rope_parameters": {**rope, "partial_rotary_factor": 0.5}})
         self.eos_token_id = fields.get("eos_token_id")  # GlmConfig turns None into GLM-4's ids.
@@ -67,7 +71,9 @@ class ChatGLMConfig(LegacyConfig, GlmConfig):
 class _SplitQKV(Chunk):
     """All query heads, then the keys, then the values. A misshapen tensor gives misshapen parts, which are reported."""
 
-    def convert(self, input_dict: dict[str, Any], source_patterns: list[str], target_patterns: list[str], **kwargs: Any) -> Any:
+    def convert(
+        self, input_dict: dict[str, Any], source_patterns: list[str], target_patterns: list[str], **kwargs: Any
+    ) -> Any:
         (fused,), config = input_dict.values(), kwargs["config"]
         queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
         parts = (fused[0] if isinstance(fused, list) else fused).tensor_split([queries, queries + keys])
@@ -83,7 +89,9 @@ CONVERSIONS = [
     WeightRenaming("mlp.dense_h_to_4h", "mlp.gate_up_proj"),
     WeightRenaming("mlp.dense_4h_to_h", "mlp.down_proj"),
     *(
-        WeightConverter(f"self_attention.query_key_value.{kind}", [f"self_attn.{x}_proj.{kind}" for x in "qkv"], [_SplitQKV(0)])
+        WeightConverter(
+            f"self_attention.query_key_value.{kind}", [f"self_attn.{x}_proj.{kind}" for x in "qkv"], [_SplitQKV(0)]
+        )
         for kind in ("weight", "bias")
     ),
 ]

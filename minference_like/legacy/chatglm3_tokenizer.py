@@ -22,7 +22,13 @@ class ChatGLMTokenizer(PreTrainedTokenizer):
         self.vocab_file = vocab_file
         self.pieces = require("sentencepiece", "chatglm3").SentencePieceProcessor(model_file=vocab_file)
         self.commands = {name: len(self.pieces) + index for index, name in enumerate(_COMMANDS)}
-        for name in ("auto_map", "chat_template", "added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"):
+        for name in (
+            "auto_map",
+            "chat_template",
+            "added_tokens_decoder",
+            "additional_special_tokens",
+            "extra_special_tokens",
+        ):
             options.pop(name, None)
         special = {"pad_token": "<unk>", "unk_token": "<unk>", "eos_token": "</s>", "split_special_tokens": True}
         super().__init__(**{**options, **special})
@@ -61,7 +67,9 @@ class ChatGLMTokenizer(PreTrainedTokenizer):
                 text, run = text + self.pieces.decode(run) + self._convert_id_to_token(index), []
         return text + str(self.pieces.decode(run))
 
-    def build_inputs_with_special_tokens(self, token_ids_0: list[int], token_ids_1: list[int] | None = None) -> list[int]:
+    def build_inputs_with_special_tokens(
+        self, token_ids_0: list[int], token_ids_1: list[int] | None = None
+    ) -> list[int]:
         return self.get_prefix_tokens() + token_ids_0 + ([*token_ids_1, self.pieces.eos_id()] if token_ids_1 else [])
 
     def __call__(self, *args: Any, **kwargs: Any) -> BatchEncoding:
@@ -87,6 +95,8 @@ class ChatGLMTokenizer(PreTrainedTokenizer):
         *before, after = self.conversation_ids([{"role": "user", "content": ""}])
         return before, [after]
 
-    def build_chat_input(self, query: str, history: list[dict[str, Any]] | None = None, role: str = "user") -> BatchEncoding:
+    def build_chat_input(
+        self, query: str, history: list[dict[str, Any]] | None = None, role: str = "user"
+    ) -> BatchEncoding:
         ids = self.conversation_ids([*(history or []), {"role": role, "content": query}])
         return with_positions(BatchEncoding({"input_ids": [ids], "attention_mask": [[1] * len(ids)]}, tensor_type="pt"))

@@ -25,7 +25,9 @@ def _parameters(content: str) -> Any:
         pass
     try:
         call = ast.parse("\n".join(content.strip().split("\n")[1:-1]), mode="eval").body
-        return {word.arg: ast.literal_eval(word.value) for word in call.keywords} if isinstance(call, ast.Call) else None
+        return (
+            {word.arg: ast.literal_eval(word.value) for word in call.keywords} if isinstance(call, ast.Call) else None
+        )
     except (SyntaxError, ValueError, TypeError, RecursionError):
         return None
 
@@ -40,15 +42,22 @@ def parse_reply(text: str, history: History) -> tuple[str | dict[str, Any], Hist
         history.append({"role": "assistant", "metadata": metadata, "content": content})
         if metadata.strip():
             parameters = _parameters(content) if history[0]["role"] == "system" and "tools" in history[0] else None
-            response = {"name": metadata.strip(), **({"content": content} if parameters is None else {"parameters": parameters})}
+            response = {
+                "name": metadata.strip(),
+                **({"content": content} if parameters is None else {"parameters": parameters}),
+            }
     return response, history
 
 
 def _settings(model: Any, tokenizer: Any, sampling: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     if model.config.variant == "chatglm2-32k" or "chatglm2" in model.config.name_or_path.lower():
-        raise UnsupportedCallError("ChatGLM2's chat format is not implemented. Build its prompt yourself and call generate.")
+        raise UnsupportedCallError(
+            "ChatGLM2's chat format is not implemented. Build its prompt yourself and call generate."
+        )
     long = model.config.variant == "chatglm3-128k"
-    defaults = dict(zip(("max_length", "top_p", "temperature"), (131072, 0.7, 0.95) if long else (8192, 0.8, 0.8), strict=True))
+    defaults = dict(
+        zip(("max_length", "top_p", "temperature"), (131072, 0.7, 0.95) if long else (8192, 0.8, 0.8), strict=True)
+    )
     settings = {name: defaults.get(name) if value is None else value for name, value in sampling.items()}
     if "max_new_tokens" in given:
         settings["max_length"] = None
@@ -66,7 +75,9 @@ class ChatGLMChat:
         temperature: float | None = None, logits_processor: Any = None, **kwargs: Any,
     ) -> tuple[str | dict[str, Any], History]:  # fmt: skip
         history, turn = [] if history is None else history, {"role": role, "content": query}
-        sampling = dict(max_length=max_length, num_beams=num_beams, do_sample=do_sample, top_p=top_p, temperature=temperature)
+        sampling = dict(
+            max_length=max_length, num_beams=num_beams, do_sample=do_sample, top_p=top_p, temperature=temperature
+        )
         settings = _settings(self, tokenizer, {**sampling, "logits_processor": logits_processor}, kwargs)
         ids = torch.tensor([tokenizer.conversation_ids([*history, turn])], device=self.device)
         output = self.generate(ids, attention_mask=torch.ones_like(ids), **settings)
@@ -84,7 +95,11 @@ class ChatGLMChat:
         cache = DynamicCache() if past_key_values is None else past_key_values
         past = cache.get_seq_length()
         # A cache already holds the prefix and the earlier turns.
-        new = tokenizer.conversation_ids([turn])[len(tokenizer.get_prefix_tokens()) :] if past else tokenizer.conversation_ids([*history, turn])
+        new = (
+            tokenizer.conversation_ids([turn])[len(tokenizer.get_prefix_tokens()) :]
+            if past
+            else tokenizer.conversation_ids([*history, turn])
+        )
         ids = torch.tensor([[0] * past + new], device=self.device)
         history.append(turn)
         for tokens in stream_tokens(self, ids, attention_mask=torch.ones_like(ids), **settings, **{CACHE: cache}):

@@ -40,7 +40,9 @@ class StrictLoading:
     @classmethod
     def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("tp_plan") or kwargs.get("distributed_config"):
-            raise UnsupportedModelError("Tensor parallelism would cut this format's fused weights wrongly. Use a device_map.")
+            raise UnsupportedModelError(
+                "Tensor parallelism would cut this format's fused weights wrongly. Use a device_map."
+            )
         wants_info = kwargs.pop("output_loading_info", False)
         kwargs.update(output_loading_info=True, ignore_mismatched_sizes=True)
         model, info = super().from_pretrained(name, *args, **kwargs)  # type: ignore[misc]
@@ -71,4 +73,8 @@ def columns_of(kwargs: dict[str, Any]) -> tuple[Any, int, Tensor]:
     cache = kwargs.get(CACHE) if kwargs.get(CACHE) is not None else kwargs.get("past_key_values")
     tokens = kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs["inputs_embeds"]
     past = 0 if cache is None else int(cache.get_seq_length())
-    return cache, past, torch.arange(past, past + tokens.shape[1], dtype=torch.float32, device=tokens.device)[None, :, None]
+    return (
+        cache,
+        past,
+        torch.arange(past, past + tokens.shape[1], dtype=torch.float32, device=tokens.device)[None, :, None],
+    )

@@ -34,7 +34,9 @@ class QWenConfig(LegacyConfig, Qwen2Config):
         refuse_features("Qwen", fields, _SUPPORTED)
         fields = {**_DEFAULTS, **fields}
         if fields["kv_channels"] * fields["num_attention_heads"] != fields["hidden_size"]:
-            raise UnsupportedModelError("kv_channels times num_attention_heads must be hidden_size. Use the checkpoint's own config.")
+            raise UnsupportedModelError(
+                "kv_channels times num_attention_heads must be hidden_size. Use the checkpoint's own config."
+            )
         if len(chosen := [dtype for flag, dtype in _PRECISIONS.items() if fields.get(flag)]) > 1:
             raise OptionError("More than one of bf16, fp16 and fp32 is true. Set only one.")
         fields.update(
@@ -62,7 +64,10 @@ CONVERSIONS = [
     WeightRenaming("mlp.w2", "mlp.gate_proj"),
     WeightRenaming("mlp.w1", "mlp.up_proj"),
     WeightRenaming("mlp.c_proj", "mlp.down_proj"),
-    *(WeightConverter(f"attn.c_attn.{kind}", [f"self_attn.{x}_proj.{kind}" for x in "qkv"], [Chunk(0)]) for kind in ("weight", "bias")),
+    *(
+        WeightConverter(f"attn.c_attn.{kind}", [f"self_attn.{x}_proj.{kind}" for x in "qkv"], [Chunk(0)])
+        for kind in ("weight", "bias")
+    ),
 ]
 
 
@@ -74,7 +79,10 @@ def ntk_alpha(tokens: int, trained: int) -> int:
 class QWenRotaryEmbedding(Qwen2RotaryEmbedding):
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         width, alphas = self.config.head_dim, _ALPHAS.get([1])
-        bases = [self.config.rotary_emb_base * alpha ** (width / (width - 2)) for alpha in (alphas if len(set(alphas)) > 1 else alphas[:1])]
+        bases = [
+            self.config.rotary_emb_base * alpha ** (width / (width - 2))
+            for alpha in (alphas if len(set(alphas)) > 1 else alphas[:1])
+        ]
         exponents = torch.arange(0, width, 2, dtype=torch.float32, device=x.device) / width
         frequencies = torch.stack([1.0 / base**exponents for base in bases])
         angles = (position_ids[..., None].to(frequencies) * frequencies[:, None]).repeat(1, 1, 2)
@@ -103,7 +111,9 @@ class QWenModel(Qwen2Model):
             return [1]
         if past:
             if not hasattr(cache, "ntk_alpha"):
-                raise UnsupportedCallError("This cache does not say how its keys were rotated. Pass the one that the model filled.")
+                raise UnsupportedCallError(
+                    "This cache does not say how its keys were rotated. Pass the one that the model filled."
+                )
             return list(cache.ntk_alpha)
         if real_tokens is None:
             real_tokens = mask.sum(1).tolist() if isinstance(mask, Tensor) and mask.dim() == 2 else [columns.shape[1]]
@@ -121,7 +131,11 @@ class QWenModel(Qwen2Model):
         finally:
             _ALPHAS.reset(token)
         if cache is None:
-            cache = output.get(CACHE) if isinstance(output, dict) else next((x for x in output if hasattr(x, "layers")), None)
+            cache = (
+                output.get(CACHE)
+                if isinstance(output, dict)
+                else next((x for x in output if hasattr(x, "layers")), None)
+            )
         if cache is not None:
             cache.ntk_alpha = alphas
         return output

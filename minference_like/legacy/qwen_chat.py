@@ -14,29 +14,45 @@ History = list[tuple[str, str]]
 StopWords = list[list[int]] | None
 
 
-def _request(model: Any, tokenizer: Any, query: str, history: History | None, system: str, config: Any) -> dict[str, Any]:
+def _request(
+    model: Any, tokenizer: Any, query: str, history: History | None, system: str, config: Any
+) -> dict[str, Any]:
     """The prompt keeps the newest past turns that fit `max_window_size` beside the system turn. The query is never cut."""
     settings = config or model.generation_config
     if getattr(settings, "chat_format", "chatml") != "chatml":
-        raise UnsupportedCallError("This Qwen checkpoint is a base model, which cannot chat. Load its -Chat version, or call generate.")
+        raise UnsupportedCallError(
+            "This Qwen checkpoint is a base model, which cannot chat. Load its -Chat version, or call generate."
+        )
     window, opening, past = getattr(settings, "max_window_size", 6144), tokenizer.turn_ids("system", system), []  # type: ignore[var-annotated]
     for asked, answered in reversed(history or []):
         turn = tokenizer.turn_ids("user", asked) + tokenizer.turn_ids("assistant", answered)
         if len(opening) + len(turn) + len(past) - 1 >= window:  # The last newline belongs to the query.
             break
         past = turn + past
-    ids = torch.tensor([opening + past + tokenizer.turn_ids("user", query) + tokenizer.turn_ids("assistant", None)], device=model.device)
+    ids = torch.tensor(
+        [opening + past + tokenizer.turn_ids("user", query) + tokenizer.turn_ids("assistant", None)],
+        device=model.device,
+    )
     stops = [tokenizer.eod_id, tokenizer.im_start_id, tokenizer.im_end_id]
-    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "eos_token_id": stops, "generation_config": config}
+    return {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "eos_token_id": stops,
+        "generation_config": config,
+    }
 
 
 class QWenChat:
     def generate(self: Any, *args: Any, stop_words_ids: StopWords = None, **kwargs: Any) -> Any:
-        words = stop_words_ids or getattr(kwargs.get("generation_config") or self.generation_config, "stop_words_ids", None)
+        words = stop_words_ids or getattr(
+            kwargs.get("generation_config") or self.generation_config, "stop_words_ids", None
+        )
 
         def said(ids: Tensor, scores: Any, **more: Any) -> Tensor:
             ends = ids[:, -max(map(len, words or [])) :].tolist()
-            return torch.tensor([any(end[-len(word) :] == list(word) for word in words or []) for end in ends], device=ids.device)
+            return torch.tensor(
+                [any(end[-len(word) :] == list(word) for word in words or []) for end in ends], device=ids.device
+            )
 
         if words:
             kwargs["stopping_criteria"] = [*(kwargs.get("stopping_criteria") or []), said]

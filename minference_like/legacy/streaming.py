@@ -22,7 +22,9 @@ def stream_tokens(model: Any, input_ids: Tensor, **options: Any) -> Iterator[lis
 
     def work() -> None:
         try:
-            model.generate(input_ids, stopping_criteria=[*(options.pop("stopping_criteria", None) or []), hand_over], **options)
+            model.generate(
+                input_ids, stopping_criteria=[*(options.pop("stopping_criteria", None) or []), hand_over], **options
+            )
             steps.put(None)
         except BaseException as error:  # Raised again in the reader's thread.
             steps.put(error)

@@ -11,7 +11,9 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from ..errors import InputError
 
-_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 SYSTEM = "You are a helpful assistant."
 _CHATML = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\n" + SYSTEM + "<|im_end|>\n{% endif %}"
@@ -25,7 +27,10 @@ class _RankFile(TikTokenConverter):
     def load_tiktoken_bpe(path: str) -> dict[bytes, int]:
         """tiktoken's own reader caches by path, and would give a stale vocabulary after the file changed."""
         try:
-            return {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, filter(None, Path(path).read_bytes().splitlines()))}
+            return {
+                base64.b64decode(token): int(rank)
+                for token, rank in map(bytes.split, filter(None, Path(path).read_bytes().splitlines()))
+            }
         except ValueError:
             raise InputError(f"{path} is not a list of base64 tokens and ranks. Download the file again.") from None
 
@@ -40,7 +45,9 @@ class _RankTokenizer(TokenizersBackend):
         path, converted = options.pop("vocab_file", None), options.pop("tokenizer_file", None)
         options.pop("auto_map", None)
         if not (converted or path):
-            raise InputError(f"{options.get('name_or_path')} has no {cls.vocab_files_names['vocab_file']}. Download it too.")
+            raise InputError(
+                f"{options.get('name_or_path')} has no {cls.vocab_files_names['vocab_file']}. Download it too."
+            )
         tokenizer = Tokenizer.from_file(converted) if converted else cls.build(path, options)
         return {**options, "tokenizer_object": tokenizer}
 
@@ -50,7 +57,11 @@ def with_positions(encoded: BatchEncoding) -> BatchEncoding:
 
     def positions(mask: Any) -> Any:
         if isinstance(mask, list):
-            return [positions(row) for row in mask] if mask and isinstance(mask[0], list) else positions(torch.tensor(mask)).tolist()
+            return (
+                [positions(row) for row in mask]
+                if mask and isinstance(mask[0], list)
+                else positions(torch.tensor(mask)).tolist()
+            )
         return (mask.cumsum(-1) - 1) * mask
 
     if "attention_mask" in encoded:
@@ -69,7 +80,9 @@ class ChatGLM4Tokenizer(_RankTokenizer):
         tokenizer = _RankFile(path, _SPLIT.replace("DIGITS", r"\p{N}{1,3}"), extra_special_tokens=specials).converted()
         prefix = [(token, tokenizer.token_to_id(token)) for token in ("[gMASK]", "<sop>")]
         if any(index is None for _, index in prefix):
-            raise InputError("tokenizer_config.json does not list [gMASK] and <sop>. Use the one that came with the model.")
+            raise InputError(
+                "tokenizer_config.json does not list [gMASK] and <sop>. Use the one that came with the model."
+            )
         tokenizer.post_processor = processors.TemplateProcessing("[gMASK] <sop> $A", "[gMASK] <sop> $A $B", prefix)
         return tokenizer
 
@@ -110,10 +123,19 @@ class QWenTokenizer(_RankTokenizer):
     def apply_chat_template(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
         """One conversation gives the ids that `chat` would. Batches and other options encode the rendered text."""
         simple = not args and kwargs.keys() <= {"tokenize", "add_generation_prompt", "return_dict", "return_tensors"}
-        if not (simple and kwargs.get("tokenize", True) and isinstance(conversation[0], dict) and self.chat_template == _CHATML):
+        if not (
+            simple
+            and kwargs.get("tokenize", True)
+            and isinstance(conversation[0], dict)
+            and self.chat_template == _CHATML
+        ):
             return super().apply_chat_template(conversation, *args, **kwargs)
-        turns = [("system", SYSTEM)] * (conversation[0]["role"] != "system") + [(m["role"], m["content"]) for m in conversation]
+        turns = [("system", SYSTEM)] * (conversation[0]["role"] != "system") + [
+            (m["role"], m["content"]) for m in conversation
+        ]
         turns += [("assistant", None)] * bool(kwargs.get("add_generation_prompt"))  # type: ignore[list-item]
         ids = [token for turn in turns for token in self.turn_ids(*turn)]
-        encoded = BatchEncoding({"input_ids": ids, "attention_mask": [1] * len(ids)}, None, kwargs.get("return_tensors"), True)
+        encoded = BatchEncoding(
+            {"input_ids": ids, "attention_mask": [1] * len(ids)}, None, kwargs.get("return_tensors"), True
+        )
         return encoded if kwargs.get("return_dict", True) else encoded["input_ids"]

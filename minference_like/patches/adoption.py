@@ -36,16 +36,26 @@ def _converted(old: Any, policy: Policy, window: int, latent: bool) -> CacheLaye
         layer.activate_past_recording()
     if length := old.get_seq_length() if old is not None else 0:
         if policy.evicts:
-            raise UnsupportedCallError("An evicting cache cannot take over a stock model's cache. Start from an empty one.")
+            raise UnsupportedCallError(
+                "An evicting cache cannot take over a stock model's cache. Start from an empty one."
+            )
         piece = layer.as_piece(old.keys, old.values, length - old.keys.shape[2])
-        layer.store.tail, layer.store.length, layer.store.device = piece.map(lambda x: x.detach()), length, old.keys.device
+        layer.store.tail, layer.store.length, layer.store.device = (
+            piece.map(lambda x: x.detach()),
+            length,
+            old.keys.device,
+        )
         layer.store.seal(as_it_is=not policy.rounds)
     return layer
 
 
 def adopt(cache: Any, policy: Policy, windows: tuple[int, ...], latent: bool) -> list[CacheLayer]:
     layers = getattr(cache, "layers", None)
-    if layers and len(layers) == len(windows) and all(type(x) is CacheLayer and x.store.policy is policy for x in layers):
+    if (
+        layers
+        and len(layers) == len(windows)
+        and all(type(x) is CacheLayer and x.store.policy is policy for x in layers)
+    ):
         return layers
     plain = isinstance(cache, Cache) and type(cache).update is Cache.update and not cache.offloading
     if not plain or any(type(x) not in (DynamicLayer, DynamicSlidingWindowLayer, CacheLayer) for x in cache.layers):
@@ -54,7 +64,9 @@ def adopt(cache: Any, policy: Policy, windows: tuple[int, ...], latent: bool) ->
             "Pass no cache and no cache_implementation; to offload or quantise it, patch with kv='offload' or 'int8'."
         )
     if len(cache.layers) not in (0, len(windows)):
-        raise UnsupportedCallError(f"The cache has {len(cache.layers)} layers and the model {len(windows)}. Pass this model's cache.")
+        raise UnsupportedCallError(
+            f"The cache has {len(cache.layers)} layers and the model {len(windows)}. Pass this model's cache."
+        )
     for old, window in zip(cache.layers, windows, strict=False):
         if min(getattr(old, "sliding_window", END), END) < window:
             raise UnsupportedCallError(

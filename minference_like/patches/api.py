@@ -57,7 +57,11 @@ def make_options(
 
 def _outermost(model: object) -> Any:
     """The Transformers model inside whatever wraps it, such as an adapter."""
-    found = (part for part in model.modules() if isinstance(part, PreTrainedModel)) if isinstance(model, nn.Module) else iter(())
+    found = (
+        (part for part in model.modules() if isinstance(part, PreTrainedModel))
+        if isinstance(model, nn.Module)
+        else iter(())
+    )
     if (top := next(found, None)) is None:
         raise UnsupportedModelError(
             f"Expected a Transformers model, not a {type(model).__name__}. Pass what from_pretrained returned, "
@@ -94,18 +98,24 @@ def _describe(model: nn.Module, options: Options) -> Patch:
             "trust_remote_code, or register a Family with the right attribute names."
         ) from None
     if DualChunk.of(config) is not None and not family.dual_chunk:
-        raise UnsupportedModelError(f"dual_chunk_attention_config is not implemented for {family.model_type}. Remove it from the config.")
+        raise UnsupportedModelError(
+            f"dual_chunk_attention_config is not implemented for {family.model_type}. Remove it from the config."
+        )
     geometry = family.shape(config, base.dtype.itemsize).geometry
-    options.pattern.check_model(len(patch.layers), config.num_attention_heads)
+    options.pattern.check_model(len(patch.layers), config.num_attention_heads // shards_of(patch))
     options.policy.check_geometry(geometry)
     if options.backend == "triton":
         Engine("triton").backend(device_of(patch.layers[0]), base.dtype, geometry.key_width, geometry.value_width)
     if options.cpu_embedding:
         table, output = patch.part("embedding"), top.get_output_embeddings()
         if output is not None and {id(x) for x in table.parameters()} & {id(x) for x in output.parameters()}:
-            raise OptionError("cpu_embedding=True saves nothing here: the head shares the embedding table. Leave it out.")
+            raise OptionError(
+                "cpu_embedding=True saves nothing here: the head shares the embedding table. Leave it out."
+            )
         if hasattr(table, "_hf_hook") or type(table) is not nn.Embedding or shards_of(patch) > 1:
-            raise OptionError("cpu_embedding=True needs a plain embedding table, not a mapped, sharded or adapted one. Leave it out.")
+            raise OptionError(
+                "cpu_embedding=True needs a plain embedding table, not a mapped, sharded or adapted one. Leave it out."
+            )
     return patch
 
 
@@ -203,5 +213,9 @@ def unpatch(model: Model) -> Model:
 def report(model: nn.Module) -> Report:
     """What the last prompt cost, and where its cache lives."""
     if (found := find_patch(model)) is None:
-        raise UnsupportedCallError("This model is not patched, so there is no report. Call minference_like.patch(model) first.")
-    return found.report or Report(Engine(found.options.backend).backend(device_of(found.layers[0]), found.base.dtype, 128, 128))
+        raise UnsupportedCallError(
+            "This model is not patched, so there is no report. Call minference_like.patch(model) first."
+        )
+    return found.report or Report(
+        Engine(found.options.backend).backend(device_of(found.layers[0]), found.base.dtype, 128, 128)
+    )

@@ -31,7 +31,9 @@ class ConfigView:
 
 def _check(module: nn.Module, step: Any, extra: dict[str, Any]) -> None:
     if not isinstance(step, Step):
-        raise UnsupportedCallError("A layer of a patched model was called on its own. Call the whole model, or unpatch it.")
+        raise UnsupportedCallError(
+            "A layer of a patched model was called on its own. Call the whole model, or unpatch it."
+        )
     window, causal = extra.pop("sliding_window", None), extra.pop("is_causal", None)
     if window is not None and min(window, step.run.length) != min(step.layer.window, step.run.length):
         extra["sliding_window"] = window
@@ -60,7 +62,13 @@ def _attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, step: Step, scal
 
 
 def attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, scaling: float | None = None, **extra: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    **extra: Any,
 ) -> tuple[Tensor, None]:
     _check(module, attention_mask, extra)
     attention_mask.attended = True

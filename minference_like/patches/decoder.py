@@ -153,4 +153,6 @@ def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: An
             devices.synchronize(home)
         patch.lent.append(weakref.ref(output[0]))
         patch.report = _report(run, time.perf_counter() - began, record)
+        if patch.options.after_prompt is not None:
+            patch.options.after_prompt(patch)
     return output

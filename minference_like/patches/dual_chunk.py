@@ -32,9 +32,13 @@ class DualChunk:
             return None
         size, local = given.get("chunk_size"), given.get("local_size")
         if not (isinstance(size, int) and isinstance(local, int) and 0 <= local < size):
-            raise UnsupportedModelError(f"dual_chunk_attention_config is {given}. It needs a chunk_size above its local_size.")
+            raise UnsupportedModelError(
+                f"dual_chunk_attention_config is {given}. It needs a chunk_size above its local_size."
+            )
         if (kind := config.rope_parameters.get("rope_type")) in ("dynamic", "longrope"):
-            raise UnsupportedModelError(f"Dual Chunk Attention does not combine with {kind} RoPE. Remove one from the config.")
+            raise UnsupportedModelError(
+                f"Dual Chunk Attention does not combine with {kind} RoPE. Remove one from the config."
+            )
         return cls(size, size - local, given.get("original_max_position_embeddings") or 0)
 
     def is_within_first(self, run: Run) -> bool:
@@ -60,7 +64,9 @@ class DualChunk:
         lengths = step.run.padding.counts[step.rows]
         if self.original and max(lengths) > self.original:
             factors = [1 + 0.1 * math.log(max(length / self.original, 1)) for length in lengths]
-            factor = factors[0] if len(set(factors)) == 1 else torch.tensor(factors, device=q.device)[:, None, None, None]
+            factor = (
+                factors[0] if len(set(factors)) == 1 else torch.tensor(factors, device=q.device)[:, None, None, None]
+            )
             q, k = (q * factor).to(q.dtype), (k * factor).to(k.dtype)
         return q, self.rotate_own(step, k)
 

@@ -50,7 +50,9 @@ def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def prepare_cache(original: Callable[..., Any], patch: Patch, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+def prepare_cache(
+    original: Callable[..., Any], patch: Patch, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
     """`config` is `generate`'s own copy of the generation config."""
     if patch.active and (generation := GENERATION.get()) is not None:
         # Stock's chunked prefill is wrong for dynamic RoPE and would evict too early, so we do the chunking.
@@ -63,5 +65,10 @@ def prepare_cache(original: Callable[..., Any], patch: Patch, config: Any, model
         )
     result = original(config, model_kwargs, *args, **kwargs)
     if patch.active and model_kwargs.get(CACHE) is not None:
-        adopt(model_kwargs[CACHE], patch.options.policy, patch.family.shape(patch.base.config, 1).windows, patch.family.latent)
+        adopt(
+            model_kwargs[CACHE],
+            patch.options.policy,
+            patch.family.shape(patch.base.config, 1).windows,
+            patch.family.latent,
+        )
     return result

@@ -43,7 +43,9 @@ class _Head:
     def __init__(self, model: Any, base: nn.Module, output_type: type, device: torch.device) -> None:
         self.model, self.device = object.__new__(type(model)), device
         vars(self.model).update(vars(model))
-        self.model._modules = {name: _Given(output_type) if part is base else part for name, part in model._modules.items()}
+        self.model._modules = {
+            name: _Given(output_type) if part is base else part for name, part in model._modules.items()
+        }
         self.model.config = copy.copy(model.config)
         self.autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self.projection = model.get_output_embeddings()
@@ -63,7 +65,11 @@ def _loss(model: Any, logits: Tensor, labels: Tensor, step: int, kwargs: dict[st
     passed = {name: kwargs[name] for name in ("num_items_in_batch", "ignore_index", "shift_labels") if name in kwargs}
     if model.loss_function is not ForCausalLMLoss:  # A loss of the caller's own may need every token at once.
         return model.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **passed)
-    ignored, targets, count = passed.get("ignore_index", -100), passed.get("shift_labels"), passed.get("num_items_in_batch")
+    ignored, targets, count = (
+        passed.get("ignore_index", -100),
+        passed.get("shift_labels"),
+        passed.get("num_items_in_batch"),
+    )
     targets = (F.pad(labels, (0, 1), value=ignored)[..., 1:] if targets is None else targets).reshape(logits.shape[:2])
     sums = [
         model.loss_function(logits[row, at : at + step], None, logits.shape[-1], 1, ignored, part.contiguous())
@@ -99,7 +105,9 @@ def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: An
         with torch.no_grad():
             return original(**kwargs)
     if labels is not None and labels.numel() != batch * tokens and kwargs.get("shift_labels") is None:
-        raise InputError(f"labels is {list(labels.shape)} and the prompt [{batch}, {tokens}]. Pass one label for each token.")
+        raise InputError(
+            f"labels is {list(labels.shape)} and the prompt [{batch}, {tokens}]. Pass one label for each token."
+        )
 
     outputs: list[Any] = []
     token = _OUTPUTS.set(outputs)

@@ -10,11 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 _DESCRIBE = frozenset(
-    "size dim ndimension numel nelement element_size is_floating_point is_complex is_contiguous stride __len__ __hash__ "
-    "shape ndim dtype device layout requires_grad grad_fn grad is_leaf is_cuda is_cpu is_xpu is_mps is_meta is_sparse "
-    "is_nested is_quantized itemsize nbytes _version".split()
+    ["size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "is_contiguous", "stride", "__len__", "__hash__", "shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "grad", "is_leaf", "is_cuda", "is_cpu", "is_xpu", "is_mps", "is_meta", "is_sparse", "is_nested", "is_quantized", "itemsize", "nbytes", "_version"]
 )
-_CONVERT = frozenset("to float double half bfloat16 cpu cuda detach contiguous".split())
+_CONVERT = frozenset(["to", "float", "double", "half", "bfloat16", "cpu", "cuda", "detach", "contiguous"])
 
 
 def _name(func: Any) -> str:
@@ -38,7 +36,9 @@ class LazyLogits(Tensor):
     @staticmethod
     def __new__(cls, hidden: Tensor, head: Callable[[Tensor], Tensor], like: Tensor, step: int) -> "LazyLogits":
         """`head` takes up to `step` tokens of `hidden`, and gives logits of the width, dtype and device of `like`."""
-        self = Tensor._make_wrapper_subclass(cls, (*hidden.shape[:2], like.shape[-1]), dtype=like.dtype, device=like.device)
+        self = Tensor._make_wrapper_subclass(
+            cls, (*hidden.shape[:2], like.shape[-1]), dtype=like.dtype, device=like.device
+        )
         self._hidden, self._head, self._step, self._whole, self._handed_out = hidden, head, step, None, []
         return self
 
@@ -74,7 +74,14 @@ class LazyLogits(Tensor):
         tokens, words = items[:2], items[2:]
         odd = any(item is None or item is Ellipsis or isinstance(item, bool) for item in items)
         masks = any(torch.as_tensor(item).dtype == torch.bool for item in tokens if not odd and not _is_basic(item))
-        if self._hidden is None or odd or self._written() or (masks and words) or words[1:] or not all(map(_is_basic, words)):
+        if (
+            self._hidden is None
+            or odd
+            or self._written()
+            or (masks and words)
+            or words[1:]
+            or not all(map(_is_basic, words))
+        ):
             return self.materialise()[index]
         hidden = self._hidden[tree_map_only(Tensor, lambda x: x.to(self._hidden.device), tokens)]  # type: ignore[union-attr]
         if hidden.shape[-1] != self._hidden.shape[-1] or hidden.numel() == self._hidden.numel():

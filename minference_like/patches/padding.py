@@ -41,7 +41,9 @@ class Padding:
         facts = [ones.argmax(1), length - ones.flip(1).argmax(1), valid.sum(1), valid[:, past:].sum(1)]
         starts, stops, counts, new = torch.stack(facts).tolist()
         if not any(counts):
-            raise InputError("The prompt is empty: attention_mask marks every token as padding. Pass at least one real token.")
+            raise InputError(
+                "The prompt is empty: attention_mask marks every token as padding. Pass at least one real token."
+            )
         starts = [start if count else length for start, count in zip(starts, counts, strict=True)]
         return unpadded if min(counts) == length else cls(starts, stops, counts, sum(new), valid)
 

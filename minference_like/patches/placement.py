@@ -82,7 +82,9 @@ def arrange(patch: Patch, shape: Shape, job: Job, layers: list[CacheLayer], is_p
     used, cards = list(dict.fromkeys(homes)), []
     for home in used:
         own = tuple(index for index, device in enumerate(homes) if device == home)
-        cached = sum(layers[i].store.held_bytes(False) + (home.type == "cpu") * layers[i].store.held_bytes(True) for i in own)
+        cached = sum(
+            layers[i].store.held_bytes(False) + (home.type == "cpu") * layers[i].store.held_bytes(True) for i in own
+        )
         visiting = max(weight_bytes(modules[i]).total() - weight_bytes(modules[i])[home] for i in own) if hooked else 0
         limit = _limit(patch, home, weights[home] + cached, fake)
         cards.append(Device(limit, weights[home] + visiting, own, not run.can_spill(home), movable))

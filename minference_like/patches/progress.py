@@ -27,4 +27,12 @@ def prefill_bar(tokens: int, wanted: bool | None) -> Any | None:
     watched = in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
     if not (wanted or (wanted is None and tokens >= _LONG and watched)):
         return None
-    return bar(total=tokens, desc="Prefill", unit=" tokens", unit_scale=True, smoothing=0, delay=0 if wanted else 1, leave=bool(wanted))
+    return bar(
+        total=tokens,
+        desc="Prefill",
+        unit=" tokens",
+        unit_scale=True,
+        smoothing=0,
+        delay=0 if wanted else 1,
+        leave=bool(wanted),
+    )

@@ -10,7 +10,16 @@ from ..kernels.devices import is_fake
 from .run import Run
 from .state import Patch
 
-_FOREIGN = ("cu_seq_lens_q", "cu_seq_lens_k", "position_bias", "softcap", "s_aux", "sliding_window", "head_mask", "block_table")
+_FOREIGN = (
+    "cu_seq_lens_q",
+    "cu_seq_lens_k",
+    "position_bias",
+    "softcap",
+    "s_aux",
+    "sliding_window",
+    "head_mask",
+    "block_table",
+)
 
 
 def asked_for(name: str, kwargs: dict[str, Any], config: Any) -> bool:
@@ -38,11 +47,15 @@ def check_call(patch: Patch, kwargs: dict[str, Any]) -> None:
             "Call model.eval(), or minference_like.unpatch(model) to train."
         )
     if asked_for("output_attentions", kwargs, config):
-        raise UnsupportedCallError("A patched model never builds attention matrices. Unpatch it for output_attentions=True.")
+        raise UnsupportedCallError(
+            "A patched model never builds attention matrices. Unpatch it for output_attentions=True."
+        )
     if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
         raise UnsupportedCallError("A patched model's attention is causal. Unpatch it for is_causal=False.")
     if foreign := [name for name in _FOREIGN if kwargs.get(name) is not None]:
-        raise UnsupportedCallError(f"A patched model does not honour {', '.join(foreign)}. Leave that out, or unpatch the model.")
+        raise UnsupportedCallError(
+            f"A patched model does not honour {', '.join(foreign)}. Leave that out, or unpatch the model."
+        )
 
 
 def _jumps(positions: Tensor | None, valid: Tensor | None) -> bool:
@@ -80,10 +93,16 @@ def check_run(run: Run, kwargs: dict[str, Any]) -> None:
     slides = min(layer.window for layer in run.layers) < run.length
     if policy.evicts or policy.skims:
         if slides or (run.dual_chunk is not None and not run.dual_chunk.is_within_first(run)):
-            feature = "a sliding window shorter than the context" if slides else "Dual Chunk Attention past its first chunk"
-            raise UnsupportedCallError(f"kv={type(policy).__name__.lower()!r} does not work with {feature}. Use 'auto', 'int8' or 'int4'.")
+            feature = (
+                "a sliding window shorter than the context" if slides else "Dual Chunk Attention past its first chunk"
+            )
+            raise UnsupportedCallError(
+                f"kv={type(policy).__name__.lower()!r} does not work with {feature}. Use 'auto', 'int8' or 'int4'."
+            )
     if run.dual_chunk is not None and slides:
-        raise UnsupportedCallError("Dual Chunk Attention does not combine with a sliding window. Remove one from the config.")
+        raise UnsupportedCallError(
+            "Dual Chunk Attention does not combine with a sliding window. Remove one from the config."
+        )
 
 
 def warn_about_positions(run: Run) -> None:

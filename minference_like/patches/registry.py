@@ -21,7 +21,9 @@ def window_by_layer_type(config: Any, layer: int) -> int | None:
     """The window of the layers that `layer_types` marks, or of all layers if the config has no such list."""
     kinds = getattr(config, "layer_types", None)
     if kinds and kinds[layer] not in ("full_attention", "sliding_attention"):
-        raise UnsupportedModelError(f"Layer {layer} is of type {kinds[layer]!r}. Only full and sliding attention can be patched.")
+        raise UnsupportedModelError(
+            f"Layer {layer} is of type {kinds[layer]!r}. Only full and sliding attention can be patched."
+        )
     return window_in_every_layer(config, layer) if not kinds or kinds[layer] == "sliding_attention" else None
 
 

@@ -28,7 +28,10 @@ class Report(Tabular):
         speed = f" ({self.tokens / self.seconds:,.0f} tokens/s)" if self.seconds else ""
         return Table(
             [
-                ("tokens", f"{self.tokens:,}, in chunks of {self.chunk_size:,}" if self.tokens else "no prompt has run yet"),
+                (
+                    "tokens",
+                    f"{self.tokens:,}, in chunks of {self.chunk_size:,}" if self.tokens else "no prompt has run yet",
+                ),
                 ("time", f"{self.seconds:.2f} s{speed}"),
                 ("back end", self.backend + (f" (kernels: {', '.join(self.kernels)})" if self.kernels else "")),
                 ("density", f"{self.density:.3f}"),

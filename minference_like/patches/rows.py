@@ -1,7 +1,5 @@
 """Attention for the rows of one chunk: together where that is right, and one by one where padding shifts them."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -28,6 +26,22 @@ def _starts(step: Step) -> list[int]:
     return (step.layer.row_starts or step.run.padding.starts)[step.rows]
 
 
+def _skimmed(step: Step, q: Tensor, source: Source, scale: float, valid: Tensor | None) -> Tensor:
+    """Decoding under a policy that picks its own keys, for one row and one query at a time."""
+    layer, memos = step.layer, step.layer.derived.setdefault("index", {})
+    out = q.new_empty(*q.shape[:3], source.pieces[0].values.shape[3])
+    for row, start in enumerate(_starts(step)):
+        for at in range(q.shape[2]):
+            stop = step.start + at + 1
+            context = Context(
+                q[row : row + 1, :, at : at + 1], source.rows(row, 1).from_zero(start, stop), stop - 1 - start, scale,
+                step.run.engine, step.index, valid=None if valid is None else valid[row : row + 1, start:stop],
+                memo=memos.setdefault(step.rows.start + row, {}),
+            )  # fmt: skip
+            out[row, :, at] = layer.store.policy.decode(context)[0, :, 0]
+    return out
+
+
 def _together(step: Step, q: Tensor, source: Source, scale: float) -> Tensor:
     """Dense attention for all rows at once, with padding masked."""
     run, layer, policy = step.run, step.layer, step.layer.store.policy
@@ -36,11 +50,11 @@ def _together(step: Step, q: Tensor, source: Source, scale: float) -> Tensor:
     if layer.row_starts is not None and max(starts := _starts(step)) > layer.store.first:
         kept = torch.arange(run.length, device=q.device) >= torch.tensor(starts, device=q.device)[:, None]
         valid = kept if valid is None else kept & valid
-    context, on_cpu = Context(q, source, step.start, scale, run.engine, step.index, valid=valid), False
+    on_cpu = False
     if run.is_prompt:
-        run.tally.add(context, None)
-    elif (out := policy.decode(layer, context)) is not None:
-        return out
+        run.tally.add(Context(q, source, step.start, scale, run.engine), None)
+    elif policy.skims:
+        return _skimmed(step, q, source, scale, valid)
     elif layer.store.on_host:
         on_cpu = host_is_faster(q, source) if policy.host_attention is None else policy.host_attention
     return run.engine.attend(q, source, scale, Mask(step.start, step.window, valid=valid), on_cpu=on_cpu)[0]
@@ -56,10 +70,11 @@ def _aligned(step: Step, row: int, start: int, q: Tensor, source: Source, scale:
         """Queries from column `first` on, against the keys in columns `low:high`."""
         low = max(low, first - step.window + 1)
         memo = step.memo.setdefault((row, low), {}) if step.window == END else {}
-        context = Context(q, source.from_zero(low, high), first - low, scale, run.engine, step.index, low - start, memo=memo)
-        if valid is not None:
-            context = replace(context, valid=valid[row : row + 1, low:high])
-        return attend(_pattern(step, row), context, run.padding.stops[row] - low, run.tally, step.window)
+        context = Context(
+            q, source.from_zero(low, high), first - low, scale, run.engine, step.index, run.padding.stops[row] - low,
+            low - start, None if valid is None else valid[row : row + 1, low:high], memo,
+        )  # fmt: skip
+        return attend(_pattern(step, row), context, run.tally, step.window)
 
     if run.dual_chunk is None:
         return against(q, first, start, stop)[0]

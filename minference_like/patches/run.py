@@ -101,7 +101,9 @@ class Run:
         devices.release(home)
         if not self.retried:
             self.retried = True
-            warn(f"Ran out of memory in a chunk; going on with {remedy}. A lower max_memory or chunk_size avoids the retry.")
+            warn(
+                f"Ran out of memory in a chunk; going on with {remedy}. A lower max_memory or chunk_size avoids the retry."
+            )
 
 
 @dataclass

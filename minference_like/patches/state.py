@@ -1,6 +1,7 @@
 """What a patched model remembers between calls."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,7 @@ class Options:
     progress: bool | None
     cpu_embedding: bool = False
     later_turns_dense: bool = False  # MInference applies its patterns to a first prompt only.
+    after_prompt: Callable[["Patch"], None] | None = None
 
 
 class _Lent(list[weakref.ref[Tensor]]):

@@ -17,7 +17,9 @@ from .undo import by_keyword
 Forward = Callable[..., Any]
 
 
-def _stream(run: Run, x: Tensor, compute: Callable[[Tensor, slice, slice], Tensor], layer: int | None, reuse: bool) -> Tensor:
+def _stream(
+    run: Run, x: Tensor, compute: Callable[[Tensor, slice, slice], Tensor], layer: int | None, reuse: bool
+) -> Tensor:
     """`compute` over the chunks of `x`, written over `x` itself if `reuse`."""
     out = x if reuse and run.in_place and x is not run.borrowed else None
     link = devices.link_to(run.homes[0]) if run.hidden_on_host else None
@@ -33,7 +35,9 @@ def _stream(run: Run, x: Tensor, compute: Callable[[Tensor, slice, slice], Tenso
         result = compute(part.contiguous(), rows, columns)  # Expert blocks call `.view` on their input.
         if out is None or (out is x and result.dtype != x.dtype):
             shape, pinned = (run.batch, run.tokens, *result.shape[2:]), link is not None and link.stream is not None
-            out = torch.empty(shape, dtype=result.dtype, device=devices.HOST if link else result.device, pin_memory=pinned)
+            out = torch.empty(
+                shape, dtype=result.dtype, device=devices.HOST if link else result.device, pin_memory=pinned
+            )
         devices.copy_rows(out[rows, columns], result, link is not None and link.stream is not None)
 
     run.each_chunk(work, layer)

@@ -23,7 +23,9 @@ class Undo:
         name = "_old_forward" if method == "forward" and "_old_forward" in vars(module) else method
         original = getattr(module, name)
         # A partial, because a closure would still point at this module after `deepcopy`.
-        self.set(module, name, functools.update_wrapper(functools.partial(wrapper, original, *bound), original, updated=()))
+        self.set(
+            module, name, functools.update_wrapper(functools.partial(wrapper, original, *bound), original, updated=())
+        )
 
     def restore(self) -> None:
         while self._changes:

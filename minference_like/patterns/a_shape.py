@@ -17,6 +17,7 @@ class AShape(Pattern):
     n_local: int = 3968
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_int("n_init", self.n_init, 0)
         check_int("n_local", self.n_local, 1)
 

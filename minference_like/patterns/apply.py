@@ -56,12 +56,14 @@ def _selected(pattern: Pattern | None, context: Context, window: int, tally: Tal
         mask = Mask(context.offset, window, valid=context.valid)
         return context.engine.attend(context.q, context.source, context.scale, mask)
     mask = Mask(context.offset, window, selection.sink, selection.local, context.valid)
-    return merge(context.engine.attend(context.q, context.source, context.scale, mask, blocks) for blocks in selection.lists)
+    return merge(
+        context.engine.attend(context.q, context.source, context.scale, mask, blocks) for blocks in selection.lists
+    )
 
 
-def _with_tail(pattern: Pattern, context: Context, prompt_end: int, window: int, tally: Tally) -> Partial:
+def _with_tail(pattern: Pattern, context: Context, window: int, tally: Tally) -> Partial:
     queries = context.q.shape[2]
-    cut = min(max(prompt_end - pattern.dense_tail() - context.offset, 0), queries)
+    cut = min(max(context.prompt_end - pattern.dense_tail() - context.offset, 0), queries)
     if cut in (0, queries):
         return _selected(pattern if cut else None, context, window, tally)
     body = replace(context, q=context.q[:, :, :cut], source=context.source.cut(0, context.offset + cut))
@@ -70,11 +72,11 @@ def _with_tail(pattern: Pattern, context: Context, prompt_end: int, window: int,
     return torch.cat([out, tail_out], 2), torch.cat([lse, tail_lse], 2)
 
 
-def attend(pattern: Pattern, context: Context, prompt_end: int, tally: Tally, window: int = END) -> Partial:
-    """Attention under `pattern`, for queries of a prompt that stops before position `prompt_end`."""
+def attend(pattern: Pattern, context: Context, tally: Tally, window: int = END) -> Partial:
+    """Attention under `pattern`."""
     parts = pattern.parts(context)
     if len(parts) == 1:
-        return _with_tail(parts[0][0], context, prompt_end, window, tally)
+        return _with_tail(parts[0][0], context, window, tally)
     q, source = context.q, context.source
     group = q.shape[1] // source.kv_heads
     out = q.new_empty(*q.shape[:-1], source.pieces[0].values.shape[3])
@@ -83,7 +85,9 @@ def attend(pattern: Pattern, context: Context, prompt_end: int, tally: Tally, wi
         own = Source([piece.each(lambda x, at=kv_head: x.narrow(1, at, 1)) for piece in source.pieces], source.link)  # type: ignore[misc]
         for part, heads in parts:
             if chosen := [head for head in heads or [] if head // group == kv_head]:
-                narrowed = replace(context, q=q[:, chosen], source=own, memo=context.memo.setdefault(f"head{kv_head}", {}))
-                result = _with_tail(part, narrowed, prompt_end, window, tally)
+                narrowed = replace(
+                    context, q=q[:, chosen], source=own, memo=context.memo.setdefault(f"head{kv_head}", {})
+                )
+                result = _with_tail(part, narrowed, window, tally)
                 out[:, chosen], lse[:, chosen] = result[0].to(out.dtype), result[1].float()
     return out, lse

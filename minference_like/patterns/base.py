@@ -10,6 +10,8 @@ from ..kernels.engine import Engine
 from ..kernels.masks import BLOCK, END, BlockList, cdiv, query_blocks
 from ..kernels.pieces import Source
 
+BLOCK_SIZES = (32, 64, 128)
+
 
 @dataclass
 class Context:
@@ -21,6 +23,7 @@ class Context:
     scale: float
     engine: Engine
     layer: int = 0
+    prompt_end: int = END  # The position after the last query of the whole prompt.
     origin: int = 0  # Real tokens before position 0, which a window or a dual chunk has cut off.
     valid: Tensor | None = None  # [batch, keys]
     memo: dict[str, Any] = field(default_factory=dict)  # Lives as long as this layer works on these keys.
@@ -51,11 +54,14 @@ class Selection:
 class Pattern:
     """Chooses the keys that each block of queries reads. Subclasses are frozen dataclasses of their options."""
 
+    def __post_init__(self) -> None:
+        """Check the options."""
+
     def select(self, context: Context) -> Selection | None:
         """The keys for one chunk of queries, or None for all of them."""
         raise NotImplementedError
 
-    def parts(self, context: Context) -> "list[tuple[Pattern, list[int] | None]]":
+    def parts(self, context: Context) -> "Parts":
         """The patterns that run in this layer, each with its query heads (None: all)."""
         return [(self, None)]
 
@@ -65,6 +71,9 @@ class Pattern:
 
     def check_model(self, layers: int, heads: int) -> None:
         """Raise if the options do not fit a model of this size."""
+
+
+Parts = list[tuple[Pattern, list[int] | None]]
 
 
 @dataclass(frozen=True)

@@ -35,3 +35,9 @@ def key_means(context: Context, size: int = BLOCK) -> Tensor:
     means = torch.cat(parts, 2)
     context.memo[f"means{size}"] = means[:, :, : context.keys // size]
     return means
+
+
+def mass_before(shares: Tensor) -> Tensor:
+    """For each entry of the last dimension, the sum of those that rank above it."""
+    ordered, order = shares.sort(descending=True)
+    return torch.empty_like(shares).scatter_(-1, order, ordered.cumsum(-1) - ordered)

@@ -53,6 +53,8 @@ def by_column_and_distance(context: Context) -> tuple[Tensor, Tensor]:
         columns.append(tile.sum(2))
         # Shear the rows, last query first, so that one distance falls in one column: entry e is distance reach - 1 - e.
         width = tile.shape[3] + queries
-        sheared = F.pad(tile.flip(2), (0, queries)).flatten(2)[..., : queries * (width - 1)].view(batch, heads, queries, -1)
+        sheared = (
+            F.pad(tile.flip(2), (0, queries)).flatten(2)[..., : queries * (width - 1)].view(batch, heads, queries, -1)
+        )
         diagonals[..., start : start + width - 1] += sheared.sum(2)
     return torch.cat(columns, -1), diagonals[..., :reach].flip(-1)

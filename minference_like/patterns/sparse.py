@@ -30,6 +30,7 @@ class Sparse(Pattern):
     per_head: bool = False  # One list per query head, not per KV head: fewer blocks, but slower kernels.
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if sum(option is not None for option in (self.preset, self.threshold, self.density)) > 1:
             raise OptionError("preset, threshold and density each set how much is read. Pass only one of them.")
         check_choice("preset", self.preset, (None, *PRESETS))

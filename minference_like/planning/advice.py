@@ -25,7 +25,11 @@ def about_spilling(shape: Shape, job: Job, devices: list[Device], host_limit: in
     return (
         f"{spilled} of {len(shape.windows)} cache layers do not fit on the card, so each new token reads "
         f"{show_bytes(size)} from host memory. "
-        + (f"kv={option!r} (lossy) would keep everything on the card." if option else "Only a larger card would avoid that.")
+        + (
+            f"kv={option!r} (lossy) would keep everything on the card."
+            if option
+            else "Only a larger card would avoid that."
+        )
     )
 
 
@@ -37,9 +41,13 @@ def about_not_fitting(
         where, need = "of memory" if device.is_host else "on the card", placement.device_bytes / (1 - MARGIN)
         problem = f"{show_bytes(need)} {where}, {show_bytes(device.weights)} of it for weights, and there is {show_bytes(device.limit)}"
     else:
-        problem = f"{show_bytes(sum(p.host_bytes for p in placements))} of host memory, and there is {show_bytes(host_limit)}"
+        problem = (
+            f"{show_bytes(sum(p.host_bytes for p in placements))} of host memory, and there is {show_bytes(host_limit)}"
+        )
     remedies = []
-    if job.chunk_size and all(p.fits for p in fit_all(shape, policy, replace(job, chunk_size=None), devices, host_limit)):
+    if job.chunk_size and all(
+        p.fits for p in fit_all(shape, policy, replace(job, chunk_size=None), devices, host_limit)
+    ):
         remedies.append("leaving chunk_size unset")
     if option := smaller_cache(shape, job, devices, host_limit, all_on_card=False):
         remedies.append(f"kv={option!r} (lossy)")

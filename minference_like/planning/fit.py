@@ -82,6 +82,7 @@ class _Search:
         tokens, size, keys = job.batch * job.tokens, shape.geometry.itemsize, job.past + job.tokens
         total = shape.work_bytes(min(chunk, tokens), keys, job.selects) + tokens * (2 * shape.rotary * size + 16)
         total += job.batch * shape.vocabulary * (size + 8) + len(self.sizes) * shape.derived_bytes
+        total += job.batch * len(self.sizes) * policy.index_bytes(shape.geometry, keys + job.future)
         total += min(chunk, tokens) * shape.hidden * size if hidden_on_host else self.hidden
         if offloads or policy.rounds or policy.evicts or not job.keeps_cache or min(shape.windows) < keys:
             total += min(stage, job.tokens) * self.token_bytes  # The layer that is being worked on.
@@ -93,7 +94,9 @@ class _Search:
 
     @property
     def hidden(self) -> int:
-        return self.job.hidden_copies * self.job.batch * self.job.tokens * self.shape.hidden * self.shape.geometry.itemsize
+        return (
+            self.job.hidden_copies * self.job.batch * self.job.tokens * self.shape.hidden * self.shape.geometry.itemsize
+        )
 
     def placement(self, chunk: int, hidden_on_host: bool, stage: int, offloads: bool) -> Placement:
         device, job = self.device, self.job

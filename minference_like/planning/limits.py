@@ -29,7 +29,9 @@ class Limits:
             elif index.isdecimal():
                 cards[int(index)] = parse_bytes(size)
             else:
-                raise OptionError(f"max_memory has the key {key!r}. Use card numbers and 'cpu', as in {{0: '76GiB', 'cpu': '100GiB'}}.")
+                raise OptionError(
+                    f"max_memory has the key {key!r}. Use card numbers and 'cpu', as in {{0: '76GiB', 'cpu': '100GiB'}}."
+                )
         return cls(None, cards, host)
 
     def of(self, device: torch.device) -> int | None:

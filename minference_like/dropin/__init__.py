@@ -1,0 +1,1 @@
+"""MInference's classes and kernel functions, for scripts that change only their import."""

@@ -1,0 +1,31 @@
+"""Block-sparse attention (Jiang et al., "MInference 1.0")."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..kernels.masks import BlockList
+from ..settings import check_choice, check_int
+from .base import BLOCK_SIZES, Context, Pattern, Selection
+from .means import block_mean, key_means
+from .profiles import grouped_scores
+
+
+@dataclass(frozen=True)
+class BlockSparse(Pattern):
+    """Each query block reads the `top_k` key blocks whose mean best matches its own mean. None is forced."""
+
+    top_k: int = 100
+    block_size: int = 64
+
+    def __post_init__(self) -> None:
+        check_int("top_k", self.top_k, 1)
+        check_choice("block_size", self.block_size, BLOCK_SIZES)
+
+    def select(self, context: Context) -> Selection | None:
+        size = self.block_size
+        if self.top_k * size >= context.keys:
+            return None
+        scores = grouped_scores(block_mean(context.q, size, context.offset), key_means(context, size), context.scale)
+        best = scores.masked_fill_(context.blocks_behind(size) < 0, -torch.inf).topk(self.top_k).indices
+        return Selection((BlockList((best.sort().values * size).int(), size, size),))  # Kernels skip future blocks.
