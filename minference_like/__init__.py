@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from .dropin.patcher import MInference as MInference
     from .dropin.patcher import get_support_models as get_support_models
     from .functional import attention as attention
+    from .harness.needle import needle_grid as needle_grid
+    from .harness.results import compare as compare
+    from .harness.runner import evaluate as evaluate
     from .legacy import register_legacy_models as register_legacy_models
     from .loading import load as load
     from .patches.api import patch as patch
@@ -45,6 +48,9 @@ _MODULES = {
     "dropin.config": ["MInferenceConfig"],
     "dropin.kernels": ["block_sparse_attention", "streaming_forward", "vertical_slash_sparse_attention"],
     "dropin.patcher": ["MInference", "get_support_models"],
+    "harness.needle": ["needle_grid"],
+    "harness.results": ["compare"],
+    "harness.runner": ["evaluate"],
     "loading": ["load"],
     "patches.api": ["patch", "unpatch", "report"],
     "patches.registry": ["Family", "register"],

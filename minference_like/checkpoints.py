@@ -1,8 +1,22 @@
-"""Refusing a checkpoint that does not fill its model."""
+"""Telling checkpoints apart, and refusing one that does not fill its model."""
 
+import hashlib
 from typing import Any
 
+import torch
+
 from .errors import UnsupportedModelError
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    """From every weight's shape and a sample of its values. Saved documents hold it, so it must never change."""
+    digest = hashlib.sha256()
+    for x in model.parameters():
+        digest.update(str(tuple(x.shape)).encode())
+        if type(x.data) is torch.Tensor and not x.is_meta:
+            flat = x.data.reshape(-1)
+            digest.update(flat[:: max(1, len(flat) // 61)].cpu().float().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def check_weights(name: object, info: dict[str, Any], allow_extra: bool = True) -> None:

@@ -1,6 +1,5 @@
 """`Document`: prefill a text once, then ask about it many times."""
 
-import hashlib
 import json
 import os
 import threading
@@ -13,6 +12,7 @@ from transformers import DynamicCache
 
 from . import chat
 from .caches import CACHES, saving
+from .checkpoints import weights_digest
 from .errors import FormatError, InputError, OptionError, UnsupportedCallError
 from .files import atomic
 from .patches import generation, placement
@@ -39,20 +39,15 @@ def _patch_of(model: Any) -> Patch:
 
 
 def _identity(patch: Patch, tokenizer: Any) -> dict[str, Any]:
-    """What must be the same for a cache to be of use. The weights are sampled, not read whole."""
-    config, digest = patch.base.config, hashlib.sha256()
-    for x in patch.base.parameters():
-        digest.update(str(tuple(x.shape)).encode())
-        if type(x.data) is torch.Tensor and not x.is_meta:
-            flat = x.data.reshape(-1)
-            digest.update(flat[:: max(1, len(flat) // 61)].cpu().float().numpy().tobytes())
+    """What must be the same for a cache to be of use."""
+    config = patch.base.config
     rope = {**config.rope_parameters, "partial_rotary_factor": config.rope_parameters.get("partial_rotary_factor", 1.0)}
     identity = {
         "architecture": config.model_type,
         "dtype": str(patch.base.dtype),
         "settings": [[getattr(config, name, None) for name in _SETTINGS], patch.family.shape(config, 1).windows],
         "positions": {name: value for name, value in rope.items() if value is not None and name != "type"},
-        "weights": digest.hexdigest(),
+        "weights": weights_digest(patch.base),
         "tokenizer": chat.encode(tokenizer, _PROBE),
     }
     return json.loads(json.dumps(identity))  # type: ignore[no-any-return]

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from .caches import Policy
 from .errors import OptionError
 from .kernels import devices
 from .loading import load_config
@@ -39,6 +40,7 @@ class Plan(Tabular):
     weight_bytes: int
     working_bytes: int  # Beside weights and cache, on the fullest device, in the prefill.
     bytes_per_token: int  # Read from host memory for each new token.
+    stock_bytes: int  # What the stock model would need on one card, keeping only the last logits.
     chunk_size: int
     per_device: dict[str, tuple[int, int]]  # Peak and limit.
     host_limit: int
@@ -55,6 +57,7 @@ class Plan(Tabular):
             ("working memory", show_bytes(self.working_bytes)),
             *((f"peak on {name}", of(*sizes)) for name, sizes in self.per_device.items()),
             ("kept on the host", of(self.host_bytes, self.host_limit)),
+            ("stock would need", show_bytes(self.stock_bytes)),
             ("fits", "yes" if self.fits else "no"),
             ("longest prompt", f"{self.max_tokens:,} tokens"),
         ]
@@ -193,8 +196,11 @@ def plan(
         note = advice.about_spilling(shape, job, cards, host - moved, decode)
     copies = len(cards) if tensor_parallel else 1
     cache = copies * sum(layer_bytes(shape, policy, job, layer) for layer in range(len(layers)))
+    whole = family.shape(config, shape.geometry.itemsize)
+    exact = sum(layer_bytes(whole, Policy(), job, layer) for layer in range(len(layers)))
+    stock = table + sum(layers) + rest + exact + whole.stock_work_bytes(job.batch * count)
     return Plan(
         count, fits, longest(shape, policy, job, cards, host - moved), max(peaks), moved + sum(p.host_bytes for p in prefill),
-        cache, table + sum(layers) + rest, max(p.working_bytes for p in prefill), per_token, prefill[0].chunk_size,
+        cache, table + sum(layers) + rest, max(p.working_bytes for p in prefill), per_token, stock, prefill[0].chunk_size,
         {name: (peak, limits[name]) for name, peak in zip(limits, peaks, strict=True)}, host, note,
     )  # fmt: skip

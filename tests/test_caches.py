@@ -99,7 +99,7 @@ def test_snapkv_keeps_what_stock_attention_points_at():
     full, mine = stock(prompt(200), output_attentions=True), ours(prompt(200))
     close(mine.logits, full.logits)
     for weights, theirs, layer in zip(full.attentions, cache_of(full).layers, cache_of(mine).layers, strict=True):
-        scores = F.avg_pool1d(weights[0, :, -8:, :-8].sum(1), 5, 1, 2).view(2, 2, -1).sum(1)
+        scores = F.avg_pool1d(weights[0, :, -8:, :-8].sum(1), 15, 1, 7).view(2, 2, -1).sum(1)
         kept = torch.cat([scores.topk(40).indices.sort().values, torch.arange(192, 200).expand(2, -1)], 1)
         close(layer.values[0], theirs.values[0].gather(1, kept[..., None].expand(-1, -1, 16)))
 

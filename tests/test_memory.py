@@ -43,7 +43,9 @@ def test_a_sliding_window_bounds_the_cache():
 def test_glm_at_160k_needs_little_beside_weights_and_cache():
     config = preset_config("glm-4-9b-1m")
     ours = measure(config, 160_000, {"max_memory": LARGE})
-    assert ours.card - 17.66 * GIB - 160_000 * 80 * 1024 <= 4 * GIB < 20 * GIB < measure(config, 160_000).working
+    stock = measure(config, 160_000)
+    assert ours.card - 17.66 * GIB - 160_000 * 80 * 1024 <= 4 * GIB < 20 * GIB < stock.working
+    assert ml.plan(config, 160_000, LARGE).stock_bytes == pytest.approx(stock.card, rel=0.05)
     assert ml.plan(config, 160_000, LARGE).device_bytes == pytest.approx(ours.card, rel=0.05)
 
 

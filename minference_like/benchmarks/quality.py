@@ -12,7 +12,20 @@ from ..patches.api import patch, report, unpatch
 
 TEXTS = ("prose", "code", "retrieval")
 _SCORED, _TAIL = 512, 64  # Positions that KL is averaged over, and those after them that a dense tail may cover.
-_PLACES = ["harbour", "museum", "bakery", "library", "orchard", "station", "theatre", "vineyard", "chapel", "factory", "garage", "castle"]
+_PLACES = [
+    "harbour",
+    "museum",
+    "bakery",
+    "library",
+    "orchard",
+    "station",
+    "theatre",
+    "vineyard",
+    "chapel",
+    "factory",
+    "garage",
+    "castle",
+]
 
 
 def codes(count: int = len(_PLACES), seed: int = 0) -> dict[str, str]:

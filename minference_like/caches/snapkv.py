@@ -22,7 +22,7 @@ class SnapKV(Policy):
 
     budget: int = 4096
     window_size: int = 32
-    kernel_size: int = 5  # Of the pooling that spreads a token's score to its neighbours.
+    kernel_size: int = 15  # Of the pooling that spreads a score to its neighbours. 5 cuts the ends off numbers.
     pooling: str = "avgpool"
 
     evicts: ClassVar[bool] = True

@@ -8,9 +8,17 @@ from typing import Any
 
 from .. import __version__
 from ..errors import MinferenceError
-from . import ask, demo, doctor, plan
+from . import ask, compare, demo, doctor, evaluate, plan, score
 
-COMMANDS = {"demo": demo, "ask": ask, "plan": plan, "doctor": doctor}
+COMMANDS = {
+    "demo": demo,
+    "ask": ask,
+    "plan": plan,
+    "doctor": doctor,
+    "eval": evaluate,
+    "score": score,
+    "compare": compare,
+}
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:

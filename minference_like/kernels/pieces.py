@@ -104,6 +104,9 @@ class Source:
             return self
         return Source([piece.each(lambda x: x.narrow(0, start, count)) for piece in self.pieces], self.link)
 
+    def head(self, index: int) -> "Source":
+        return Source([piece.each(lambda x: x.narrow(1, index, 1)) for piece in self.pieces], self.link)
+
     def on_card(self) -> Iterator[Piece]:
         """Each piece, on the computing device. The next one's copy runs while the caller works on this one."""
         link, ahead = self.link, None

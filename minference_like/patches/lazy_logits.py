@@ -10,7 +10,40 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 _DESCRIBE = frozenset(
-    ["size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "is_contiguous", "stride", "__len__", "__hash__", "shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "grad", "is_leaf", "is_cuda", "is_cpu", "is_xpu", "is_mps", "is_meta", "is_sparse", "is_nested", "is_quantized", "itemsize", "nbytes", "_version"]
+    [
+        "size",
+        "dim",
+        "ndimension",
+        "numel",
+        "nelement",
+        "element_size",
+        "is_floating_point",
+        "is_complex",
+        "is_contiguous",
+        "stride",
+        "__len__",
+        "__hash__",
+        "shape",
+        "ndim",
+        "dtype",
+        "device",
+        "layout",
+        "requires_grad",
+        "grad_fn",
+        "grad",
+        "is_leaf",
+        "is_cuda",
+        "is_cpu",
+        "is_xpu",
+        "is_mps",
+        "is_meta",
+        "is_sparse",
+        "is_nested",
+        "is_quantized",
+        "itemsize",
+        "nbytes",
+        "_version",
+    ]
 )
 _CONVERT = frozenset(["to", "float", "double", "half", "bfloat16", "cpu", "cuda", "detach", "contiguous"])
 

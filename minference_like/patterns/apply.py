@@ -8,7 +8,6 @@ from torch import Tensor
 from ..kernels.devices import is_fake
 from ..kernels.masks import BLOCK, END, Mask
 from ..kernels.merge import Partial, merge
-from ..kernels.pieces import Source
 from .base import Context, Pattern, Selection
 
 
@@ -81,13 +80,12 @@ def attend(pattern: Pattern, context: Context, tally: Tally, window: int = END) 
     group = q.shape[1] // source.kv_heads
     out = q.new_empty(*q.shape[:-1], source.pieces[0].values.shape[3])
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
-    for kv_head in range(source.kv_heads):  # Heads that differ in kind run apart, each on a view of its KV head.
-        own = Source([piece.each(lambda x, at=kv_head: x.narrow(1, at, 1)) for piece in source.pieces], source.link)  # type: ignore[misc]
-        for part, heads in parts:
-            if chosen := [head for head in heads or [] if head // group == kv_head]:
-                narrowed = replace(
-                    context, q=q[:, chosen], source=own, memo=context.memo.setdefault(f"head{kv_head}", {})
-                )
-                result = _with_tail(part, narrowed, window, tally)
-                out[:, chosen], lse[:, chosen] = result[0].to(out.dtype), result[1].float()
+    for part, heads in parts:  # Heads that differ in kind run apart, on a view of the KV head that they share.
+        assert heads is not None
+        kv_head = heads[0] // group
+        own = replace(
+            context, q=q[:, heads], source=source.head(kv_head), memo=context.memo.setdefault(f"head{kv_head}", {})
+        )
+        result = _with_tail(part, own, window, tally)
+        out[:, heads], lse[:, heads] = result[0].to(out.dtype), result[1].float()
     return out, lse

@@ -62,7 +62,7 @@ class Pattern:
         raise NotImplementedError
 
     def parts(self, context: Context) -> "Parts":
-        """The patterns that run in this layer, each with its query heads (None: all)."""
+        """The patterns that run in this layer, each with its query heads: all (None), or some of one KV head."""
         return [(self, None)]
 
     def dense_tail(self) -> int:

@@ -36,6 +36,10 @@ class Shape:
             mlp = max(mlp, config.num_experts_per_tok * (4 * expert // shards + 5 * hidden))
         return cls(windows, geometry, hidden, heads // shards, config.vocab_size, rotary, mlp, derived)
 
+    def stock_work_bytes(self, tokens: int) -> int:
+        """The stock model's peak beside weights and cache: an MLP over the whole prompt, and the hidden states."""
+        return tokens * (4 * self.hidden + self.mlp + 2 * self.rotary) * self.geometry.itemsize
+
     def work_bytes(self, tokens: int, keys: int, selects: bool) -> int:
         """The temporaries of a layer that takes `tokens` at once, with `keys` before them."""
         size, queries = self.geometry.itemsize, self.heads * self.geometry.key_width

@@ -1,0 +1,63 @@
+"""Check, tune and time everything on a real card, with no network and no weights. Results are written as they come."""
+
+import argparse
+import gc
+import json
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import torch
+
+sys.path.insert(
+    0, str(Path(__file__).resolve().parent.parent)
+)  # So that it runs from a checkout with nothing installed.
+
+from minference_like.benchmarks.card import STAGES, Card  # noqa: E402
+from minference_like.benchmarks.speed import line  # noqa: E402
+from minference_like.kernels import devices  # noqa: E402
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("results/gpu.jsonl"))
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
+    parser.add_argument("--small", action="store_true", help="toy sizes, which also run on a CPU")
+    parser.add_argument("--seconds", type=float, default=420, help="start no further case after this long")
+    arguments = parser.parse_args()
+    if not (torch.cuda.is_available() or arguments.small):
+        parser.error("there is no CUDA or ROCm card; pass --small to try the script on the CPU")
+    card = Card(torch.device("cuda", 0) if torch.cuda.is_available() else devices.HOST, arguments.small)
+    began, failures = time.perf_counter(), 0
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    with arguments.out.open("w") as file:
+
+        def write(stage: str, record: dict) -> None:
+            nonlocal failures
+            failures += bool(record.get("error"))
+            record = {"stage": stage, "at": round(time.perf_counter() - began), **record}
+            print(json.dumps(record), file=file, flush=True)
+            print(line(record), flush=True)
+
+        name = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+        note = "random weights and heads have no attention structure, so sparse cases run at fixed densities"
+        write("setup", {"version": 1, "device": name, "torch": torch.__version__, "small": card.small, "note": note})
+        for stage in arguments.stages:
+            try:
+                records = getattr(card, stage)()
+                while (in_time := time.perf_counter() - began < arguments.seconds) and (record := next(records, None)):
+                    write(stage, record)
+                if not in_time:
+                    write(stage, {"error": f"out of time; run again with --stages {stage}"})
+            except Exception:  # One stage's failure must not cost the others their turn on the card.
+                write(stage, {"error": traceback.format_exc()[-1500:]})
+            records = None
+            gc.collect()
+            devices.release(card.device)
+    print(f"{failures} failed; results are in {arguments.out}")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""Run InfiniteBench, with MInference's flags. A second run resumes the first."""
+
+import argparse
+import json
+import os
+
+from ..errors import warn
+from ..harness.tasks import TASKS, choose
+from . import flags
+from .score import add_rules_flag
+
+_IDLE = {"start_idx": int, "stop_idx": int, "device": str, "topk": int, "tensor_parallel_size": int}
+_OF_THE_RUN = (
+    "output_dir max_seq_length num_eval_examples start_example_id max_new_tokens data_dir synthetic seed templates rules "
+    "rewrite verbose"
+).split()
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--task", required=True, help=f"'all', or some of these joined by commas: {', '.join(TASKS)}")
+    add("--model_name_or_path", default="THUDM/glm-4-9b-chat-1m", help="Hub id or folder (default: %(default)s)")
+    add("--data_dir", help="folder of <task>.jsonl files (default: download each task from the Hub)")
+    add("--output_dir", default="results", help="default: %(default)s")
+    add(
+        "--max_seq_length",
+        type=int,
+        default=100_000,
+        help="prompt plus new tokens; -1 never cuts (default: %(default)s)",
+    )
+    add("--max_new_tokens", type=flags.positive, help="in place of each task's own")
+    add("--num_eval_examples", type=int, default=-1, help="keep the first so many (default: all)")
+    add("--start_example_id", type=int, default=0, help="of those, skip the ones before this")
+    add("--synthetic", action="store_true", help="seeded look-alikes, with no download")
+    add("--seed", type=int, default=0, help="of the synthetic examples")
+    add("--templates", metavar="FILE", help="JSON from task to prompt template")
+    add("--rewrite", action="store_true", help="start afresh")
+    add("--verbose", action="store_true", help="print both ends of each prompt")
+    add_rules_flag(parser)
+    add("--attn_type", "--attn", default="hf", help="hf (stock), dense, sparse, minference or another pattern")
+    add("--kv_type", default="dense", help="dense (exact), int8, int4, snapkv or another cache")
+    add("--attn_kwargs", type=flags.json_object, metavar="JSON", help="options of the pattern and the cache")
+    add("--topk_dims_file_path", metavar="FILE", help="pattern file")
+    add("--is_search", action="store_true", help="write that file from the first prompt")
+    add("--starting_layer", type=int, default=-1, help="first sparse layer")
+    add("--kv_cache_cpu", action="store_true", help="keep the whole cache on the host")
+    add("--kv_cache_cpu_device", default="cpu")
+    add("--chunk_size", type=flags.positive, help="tokens per step")
+    add("--max_memory", metavar="SIZE", help="limit for the device, weights included")
+    add("--dense_below", type=int, help="shorter contexts run dense")
+    add("--trust_remote_code", action="store_true", help="allow a model's own code; ChatGLM and Qwen-1 need none")
+    for name, kind in _IDLE.items():
+        add(f"--{name}", type=kind, help="accepted; no effect")
+    add("--use_sparq", action="store_true", default=None, help="accepted; no effect")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    a = arguments
+    choose(a.task, a.synthetic)  # Before the slow imports.
+    from ..dropin.patcher import MInference
+    from ..harness.processes import Processes
+    from ..harness.runner import Evaluation
+    from ..loading import load_stock
+
+    for name in (*_IDLE, "use_sparq"):
+        if getattr(a, name) is not None:
+            warn(f"--{name} has no effect, here as in MInference's Transformers runs. Leave it out.")
+    ours = {
+        name: value for name in ("chunk_size", "max_memory", "dense_below") if (value := getattr(a, name)) is not None
+    }
+    patcher = MInference(
+        a.attn_type, a.model_name_or_path, a.topk_dims_file_path, a.starting_layer, a.kv_cache_cpu, a.kv_type, a.is_search,
+        a.attn_kwargs, kv_cache_cpu_device=a.kv_cache_cpu_device, **ours,
+    )  # fmt: skip
+    evaluation, team = Evaluation(a.task, **{name: getattr(a, name) for name in _OF_THE_RUN}), Processes()
+    place = {} if team.device.type == "cpu" else {"device_map": team.device}
+    model, tokenizer = load_stock(
+        a.model_name_or_path, a.attn_type != "hf", trust_remote_code=a.trust_remote_code, **place
+    )
+    name = f"{os.path.basename(os.path.abspath(a.model_name_or_path))}_{a.attn_type}"
+    results = evaluation.run(patcher(model), tokenizer, name)
+    if not team.index:
+        print(f"{results}\n\nPredictions are in {results.folder}\n{json.dumps(results.scores)}")

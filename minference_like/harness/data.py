@@ -1,0 +1,63 @@
+"""The examples of a task: from the Hub, a folder, or records that are already in Python."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from . import jsonl, prompts
+
+REPOSITORY = "xinrongzhang2022/InfiniteBench"
+
+
+def task_file(task: str, data_dir: str | os.PathLike[str] | None) -> Path:
+    """The task's file in `data_dir`, or else from the Hub, whose client moves a file into its cache only when whole."""
+    name = f"{task}.jsonl"
+    if data_dir is not None:
+        if not (path := Path(data_dir, name)).is_file():
+            raise InputError(f"There is no {path}. Put the task's file there, or leave out --data_dir to download it.")
+        return path
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(REPOSITORY, name, repo_type="dataset", endpoint=os.environ.get("HF_ENDPOINT")))
+    except Exception as error:  # The client raises its own errors and those of its HTTP library.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+        raise InputError(
+            f"Cannot download {name} from the data set {REPOSITORY} ({cause}). "
+            "Try again, pass --data_dir with the file in it, or use --synthetic."
+        ) from error
+
+
+def examples(task: str, template: str, source: Path | Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """Each record, checked. A file is read directly, because `datasets` changes the types that scoring depends on."""
+    if isinstance(source, Path):
+        found: Iterable[tuple[str, Any]] = (
+            (f"{source}, line {number}", record) for number, record in jsonl.read(source)
+        )
+    else:
+        found = ((f"Record {index} of {task}", record) for index, record in enumerate(source))
+    empty = True
+    for where, record in found:
+        empty = False
+        try:
+            if (
+                not isinstance(record, Mapping)
+                or not isinstance(record.get("context"), str)
+                or record.get("answer") is None
+            ):
+                raise InputError(
+                    "A record needs a text under 'context' and an 'answer'. Check that it is InfiniteBench data."
+                )
+            if not isinstance(record.get("input") or "", str):
+                raise InputError("'input' is not text. Give the question as a string.")
+            prompts.fill(template, {**record, "context": ""})
+            prompts.ground_truth(task, record)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        yield record
+    if empty:
+        raise InputError(
+            f"There are no examples in {source if isinstance(source, Path) else 'the data'}. Give data with at least one record."
+        )

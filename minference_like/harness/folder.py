@@ -1,0 +1,87 @@
+"""A run's folder: its settings, and prediction files that survive being killed at any moment."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import FormatError
+from ..files import atomic
+from . import jsonl
+
+VERSION = 1
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def _stored(folder: Path) -> dict[str, Any] | None:
+    if not (path := folder / "settings.json").exists():
+        return None
+    try:
+        stored = json.loads(path.read_text("utf-8-sig"))
+        version = stored["version"]
+    except (ValueError, KeyError, TypeError):
+        raise FormatError(f"{path} is damaged. Restore it, or use another output_dir.") from None
+    if version != VERSION:
+        raise FormatError(
+            f"{path} has format version {version}, and this release reads {VERSION}. Upgrade minference_like."
+        )
+    return dict(stored)
+
+
+def folder_for(usual: Path, settings: Mapping[str, Any]) -> Path:
+    """`usual`, unless it holds a run with other settings or another harness's: then a sibling named for these."""
+    stored = _stored(usual)
+    free = stored["settings"] == settings if stored else not any(usual.glob("prediction_*"))
+    return usual if free else usual.with_name(f"{usual.name}_{digest(settings)[:8]}")
+
+
+def write_settings(folder: Path, settings: Mapping[str, Any], versions: Mapping[str, str]) -> None:
+    seen = (_stored(folder) or {}).get("versions", [])
+    content = {"version": VERSION, "settings": settings, "versions": seen + [versions] * (versions not in seen)}
+    with atomic(folder / "settings.json") as file:
+        file.write(json.dumps(content, indent=1, ensure_ascii=False).encode())
+
+
+def _line(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+class Predictions:
+    """One task's file. Each further process appends to a part of its own, which `gather` folds in."""
+
+    def __init__(self, folder: Path, task: str, process: int = 0) -> None:
+        self.path = folder / f"prediction_{task}.jsonl"
+        self._own = self.path.with_name(f"{self.path.name}.part{process}") if process else self.path
+
+    def _files(self) -> list[Path]:
+        return [*([self.path] if self.path.exists() else []), *sorted(self.path.parent.glob(f"{self.path.name}.part*"))]
+
+    def read(self) -> dict[int, dict[str, Any]]:
+        """By id. Where an example failed and was tried again, the success counts."""
+        found: dict[int, dict[str, Any]] = {}
+        for path in self._files():
+            for number, record in jsonl.read(path, drop_unfinished=True):
+                if not isinstance(record.get("id"), int):
+                    raise FormatError(f"{path}, line {number} has no id. Remove that line, or pass --rewrite.")
+                if record["id"] not in found or found[record["id"]].get("failed"):
+                    found[record["id"]] = record
+        return found
+
+    def gather(self, afresh: bool = False) -> None:
+        """Rewrite the file in order of id, without any half-written line."""
+        records = {} if afresh else self.read()
+        with atomic(self.path) as file:
+            file.writelines(_line(records[index]) for index in sorted(records))
+        for part in self._files()[1:]:
+            part.unlink()
+
+    def append(self, record: Mapping[str, Any]) -> None:
+        with self._own.open("ab") as file:
+            file.write(_line(record))
+            file.flush()
+            os.fsync(file.fileno())

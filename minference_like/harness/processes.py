@@ -1,0 +1,24 @@
+"""This process's share of a run under `accelerate launch` or `torchrun`."""
+
+import datetime
+import os
+from typing import Any
+
+from ..kernels import devices
+
+
+class Processes:
+    def __init__(self) -> None:
+        self._state: Any = None
+        self.index, self.count, self.device = 0, 1, devices.default_device()
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            from accelerate import PartialState
+
+            # One process may wait for another's million-token examples far longer than the usual time-out.
+            self._state = state = PartialState(cpu=self.device.type == "cpu", timeout=datetime.timedelta(days=7))
+            self.index, self.count = state.process_index, state.num_processes
+            self.device = self.device if self.device.type == "cpu" else state.device
+
+    def wait(self) -> None:
+        if self._state is not None:
+            self._state.wait_for_everyone()

@@ -1,0 +1,76 @@
+"""From a record to token ids and its ground truth."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from .. import chat
+from ..errors import InputError
+from ..reading import read_text
+from .tasks import TASKS
+
+_FIELD = re.compile(r"\{(context|input|question|prefix|func|func_call|OPTION_[A-D])\}")
+
+
+def read_templates(given: str | os.PathLike[str] | Mapping[str, str] | None) -> dict[str, str]:
+    """Our templates, with those of a JSON file or a dict in their place."""
+    own: Any = {} if given is None else given
+    if not isinstance(own, Mapping):
+        try:
+            own = json.loads(read_text(os.fspath(own)))
+        except json.JSONDecodeError as error:
+            raise InputError(f"{given} is not valid JSON at line {error.lineno}: {error.msg}. Fix that line.") from None
+    if not isinstance(own, Mapping):
+        raise InputError(
+            f'{given} must be a JSON object from task to template, such as {{"passkey": "{{context}} {{input}}"}}.'
+        )
+    for task, template in own.items():
+        if task not in TASKS or not isinstance(template, str) or "{context}" not in template:
+            raise InputError(
+                f"The template for {task!r} cannot be used. Give text with {{context}} in it, for one of {', '.join(TASKS)}."
+            )
+    return {**{name: task.template for name, task in TASKS.items()}, **own}
+
+
+def _fields(record: Mapping[str, Any]) -> dict[str, str]:
+    asked = record.get("input") or ""
+    fields = {"context": record["context"], "input": asked, "question": asked}
+    fields |= {f"OPTION_{letter}": option for letter, option in zip("ABCD", record.get("options") or [], strict=False)}
+    if call := re.search(r"(func_\d+)\(-?\d+\)", asked):
+        fields |= {"func_call": call[0], "func": call[1]}
+    statistic = re.search(r"\b[Tt]he ((?:\w+[ -])?(?:largest|smallest)(?: number)?|median)", asked)
+    fields["prefix"] = (
+        f"Find the {statistic[1]} in this list." if statistic else "A question about this list follows it."
+    )
+    return fields
+
+
+def fill(template: str, record: Mapping[str, Any]) -> str:
+    """One pass over the template's known fields, so that all other braces, and any in the record, stay text."""
+    fields = _fields(record)
+    if missing := [name for name in _FIELD.findall(template) if name not in fields]:
+        raise InputError(
+            f"The template asks for {{{missing[0]}}}, which this record does not give. Check the task and the template."
+        )
+    return _FIELD.sub(lambda match: fields[match[1]], template)
+
+
+def ground_truth(task: str, record: Mapping[str, Any]) -> Any:
+    """The answer as it is; for a choice, [the option's text, its letter]."""
+    answer = record["answer"]
+    if not TASKS[task].has_options or (isinstance(answer, list) and len(answer) == 2 and answer[1] in tuple("ABCD")):
+        return answer
+    text, options = answer[0] if isinstance(answer, list) and answer else answer, list(record.get("options") or [])
+    if len(options) != 4 or text not in options:
+        raise InputError(f"The answer {text!r} is not one of four options. Check that the file is for {task}.")
+    return [text, "ABCD"[options.index(text)]]
+
+
+def encode(tokenizer: Any, template: str, record: Mapping[str, Any]) -> list[int]:
+    return chat.prompt_ids(tokenizer, fill(template, record))
+
+
+def cut_middle(ids: list[int], budget: int | None) -> list[int]:
+    return ids if budget is None or len(ids) <= budget else ids[: budget // 2] + ids[len(ids) - budget // 2 :]

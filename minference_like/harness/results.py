@@ -1,0 +1,160 @@
+"""Scoring prediction files, and showing the scores."""
+
+import json
+import math
+import os
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import FormatError, InputError
+from ..settings import check_choice
+from ..tables import Table, Tabular
+from ..units import show_bytes
+from ..versions import require
+from . import jsonl
+from .corrected import CORRECTED
+from .rules import PUBLISHED
+from .tasks import TASKS
+
+RULES = {"published": PUBLISHED, "corrected": CORRECTED}
+VERSION = 1  # Of a record. One without a version, as other harnesses write them, is read as version 1.
+_NAME = re.compile(rf"(?:preds|prediction)_({'|'.join(TASKS)})(?:_\d+-\d+)?\.jsonl")
+
+
+def scored(task: str, record: Mapping[str, Any], rules: str, where: str) -> dict[str, Any]:
+    if record.get("version", VERSION) != VERSION:
+        raise FormatError(
+            f"{where} has format version {record['version']}, and this release reads {VERSION}. Upgrade minference_like."
+        )
+    prediction, truth = record.get("prediction", record.get("pred")), record.get("ground_truth", record.get("label"))
+    if not isinstance(prediction, str) or truth is None:
+        raise InputError(
+            f"{where}: a record needs text under 'prediction' (or 'pred') and a 'ground_truth' (or 'label'). Fix that line."
+        )
+    try:
+        score = float(RULES[rules][task](prediction, truth))
+    except (TypeError, ValueError, IndexError, KeyError, AttributeError, ZeroDivisionError):
+        raise InputError(
+            f"{where}: {str(truth)[:60]} is no ground truth of {task}. Check that the file's name gives its task."
+        ) from None
+    return {**record, "prediction": prediction, "ground_truth": truth, "score": score}
+
+
+def wilson(mean: float, count: int) -> tuple[float, float]:
+    """The 95% interval of a share. For scores between 0 and 1 it errs on the wide side."""
+    z2 = 1.96**2 / count
+    spread = math.sqrt(z2 * mean * (1 - mean) + z2**2 / 4)
+    return max(0.0, (mean + z2 / 2 - spread) / (1 + z2)), min(1.0, (mean + z2 / 2 + spread) / (1 + z2))
+
+
+@dataclass(frozen=True)
+class Row:
+    """One task of one run. A failed example scores 0, and is left out of time and memory."""
+
+    run: str
+    task: str
+    records: Sequence[Mapping[str, Any]]
+
+    def _all(self, field: str) -> list[Any]:
+        return [r[field] for r in self.records if isinstance(r.get(field), int | float) and not r.get("failed")]
+
+    def _mean(self, field: str) -> float | None:
+        return statistics.fmean(values) if (values := self._all(field)) else None
+
+    score = property(lambda self: statistics.fmean(record["score"] for record in self.records))
+    low = property(lambda self: wilson(self.score, len(self.records))[0])
+    high = property(lambda self: wilson(self.score, len(self.records))[1])
+    failed = property(lambda self: sum(bool(record.get("failed")) for record in self.records))
+    truncated = property(lambda self: sum(bool(record.get("truncated")) for record in self.records))
+    synthetic = property(lambda self: any(record.get("synthetic") for record in self.records))
+    label = property(lambda self: self.task + " (synthetic)" * self.synthetic)
+    tokens = property(lambda self: self._mean("tokens"))
+    seconds = property(lambda self: self._mean("seconds"))
+    density = property(lambda self: self._mean("density"))
+    peak_bytes = property(lambda self: max(self._all("peak_bytes"), default=None))
+
+
+@dataclass(frozen=True, repr=False)
+class Results(Tabular):
+    rows: Sequence[Row]
+    rules: str = "published"
+    folder: Path | None = None
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """By task, for one run."""
+        return {row.task: row.score for row in self.rows}
+
+    def table(self) -> Table:
+        def shown(value: float | None, form: str) -> str:
+            return "-" if value is None else format(value, form)
+
+        score = "score" if self.rules == "published" else f"score ({self.rules} rules)"
+        rows = [
+            (
+                row.label, row.run, f"{100 * row.score:.2f}", f"{100 * row.low:.0f}-{100 * row.high:.0f}", len(row.records),
+                row.failed, row.truncated, shown(row.tokens, ",.0f"), shown(row.seconds, ".1f"),
+                show_bytes(row.peak_bytes) if row.peak_bytes else "-", shown(row.density, ".2f"),
+            )
+            for row in self.rows
+        ]  # fmt: skip
+        return Table(rows, ("task", "run", score, "95%", "n", "failed", "cut", "tokens", "seconds", "peak", "density"))
+
+    def to_dataset(self) -> Any:
+        """One row for each example. The ground truth is JSON text, because its type differs between tasks."""
+        rows = [
+            {
+                **record,
+                "run": row.run,
+                "task": row.task,
+                "rules": self.rules,
+                "ground_truth": json.dumps(record["ground_truth"]),
+            }
+            for row in self.rows
+            for record in row.records
+        ]
+        names = dict.fromkeys(name for row in rows for name in row)
+        return require("datasets", "eval").Dataset.from_dict({name: [row.get(name) for row in rows] for name in names})
+
+
+def score_file(
+    path: str | os.PathLike[str], rules: str = "published", run: str | None = None, running: bool = False
+) -> Row:
+    """`running` allows for a last line that is still being written."""
+    check_choice("rules", rules, RULES)
+    if not (named := _NAME.fullmatch(Path(path).name)):
+        raise InputError(
+            f"Cannot tell the task of {path}. Name it preds_<task>.jsonl or prediction_<task>.jsonl, for one of {', '.join(TASKS)}."
+        )
+    records = [
+        scored(named[1], record, rules, f"{path}, line {number}") for number, record in jsonl.read(path, running)
+    ]
+    if not records:
+        raise InputError(f"{path} has no predictions. Run the task first.")
+    return Row(run or os.fspath(path), named[1], records)
+
+
+def compare(folders: Iterable[str | os.PathLike[str]], rules: str = "published") -> Results:
+    """Several runs, task by task. A folder that holds no predictions stands for the runs inside it."""
+
+    def files(folder: Path) -> list[Path]:
+        return sorted(path for path in folder.glob("*.jsonl") if _NAME.fullmatch(path.name) and path.stat().st_size)
+
+    runs: list[Path] = []
+    for folder in map(Path, folders):
+        if not (found := [folder] if files(folder) else [inner for inner in sorted(folder.glob("*")) if files(inner)]):
+            raise InputError(
+                f"There are no prediction files in {folder}. Give the folder of a run, or its --output_dir."
+            )
+        runs += found
+    alike = len({run.resolve().name for run in runs}) < len(runs)
+    rows = [
+        score_file(path, rules, str(run) if alike else run.resolve().name, (run / "settings.json").exists())
+        for run in runs
+        for path in files(run)
+    ]
+    return Results(sorted(rows, key=lambda row: list(TASKS).index(row.task)), rules)
