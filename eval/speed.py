@@ -1,4 +1,7 @@
-"""Attention alone, time to first token and decoding, over lengths, with peers in the same run. Writes JSON and a plot."""
+"""Attention alone, time to first token and decoding, over lengths, with peers in the same run.
+
+Writes JSON and a plot.
+"""
 
 import argparse
 import json

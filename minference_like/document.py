@@ -38,6 +38,12 @@ def _patch_of(model: Any) -> Patch:
     return patch
 
 
+def _forget_lengths(patch: Patch) -> None:
+    """Dynamic RoPE keeps the scale of the longest context so far, until it meets a short one."""
+    device = placement.device_of(patch.layers[0])
+    patch.part("rotary")(torch.zeros(1, 1, 1, device=device), torch.zeros(1, 1, dtype=torch.long, device=device))
+
+
 def _identity(patch: Patch, tokenizer: Any) -> dict[str, Any]:
     """What must be the same for a cache to be of use."""
     config = patch.base.config
@@ -74,6 +80,7 @@ class Document:
 
     def _open(self, model: Any, tokenizer: Any, ids: torch.Tensor) -> None:
         patch = _patch_of(model)
+        _forget_lengths(patch)
         self.model, self.tokenizer, self.ids = model, tokenizer, ids
         self._cache, self._lock, self._storage = DynamicCache(), threading.Lock(), _storage(patch)
         adopt(self._cache, patch.options.policy, patch.family.shape(patch.base.config, 1).windows, patch.family.latent)
@@ -99,7 +106,7 @@ class Document:
         options = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, **options}
         if (options["num_beams"], options["num_return_sequences"], options["use_cache"]) != (1, 1, True):
             raise OptionError("A Document answers with one sequence on its own cache. Leave out beams and use_cache.")
-        _patch_of(self.model)
+        _forget_lengths(_patch_of(self.model))
         turn = chat.encode(self.tokenizer, f"\n\n{question}") + chat.user_turn(self.tokenizer)[1]
         ids = torch.cat([self.ids, torch.tensor(turn)])
         with self._lock:
@@ -121,8 +128,8 @@ class Document:
                 "layers": [saving.describe(layer) for layer in layers],
             }
             tensors = {"ids": self.ids, **dict(saving.named_tensors(layers))}
-            if (alpha := getattr(self._cache, "ntk_alpha", None)) is not None:
-                facts["ntk_alpha"] = alpha
+            if (width := getattr(self._cache, "first_width", None)) is not None:
+                facts["first_width"] = width
             try:
                 with atomic(path) as file:
                     saving.write(file, tensors, {"format": FORMAT, "version": str(VERSION), "facts": json.dumps(facts)})
@@ -156,8 +163,8 @@ class Document:
                     layer.store.device = home
                     saving.restore(layer, index, facts["layers"][index], file.get_tensor)
                     layer.record_past = True
-                if "ntk_alpha" in facts:
-                    self._cache.ntk_alpha = facts["ntk_alpha"]
+                if "first_width" in facts:
+                    self._cache.first_width = facts["first_width"]
         except (SafetensorError, json.JSONDecodeError, KeyError, IndexError) as error:
             raise FormatError(
                 f"{path} is truncated, damaged or no saved document ({error}). Save the document again."
@@ -180,6 +187,7 @@ def _checked(path: object, metadata: dict[str, str], patch: Patch, tokenizer: An
         )
     if facts["storage"] != _storage(patch):
         raise FormatError(
-            f"{path} was saved with {facts['storage']}, and the model has {_storage(patch)}. Patch it with the saved options."
+            f"{path} was saved with {facts['storage']}, and the model has {_storage(patch)}. "
+            "Patch it with the saved options."
         )
     return facts

@@ -38,7 +38,8 @@ def _finding(what: str, name: str) -> Iterator[None]:
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().split("\n")[0][:300]
         raise InputError(
-            f"Cannot load {what} of {name!r}: {cause} Give a folder saved with save_pretrained, or the id of a model on "
+            f"Cannot load {what} of {name!r}: {cause} Give a folder saved with "
+            "save_pretrained, or the id of a model on "
             "the Hugging Face Hub that you can reach."
         ) from error
 

@@ -150,8 +150,8 @@ def plan(
     """Plan a prompt of `tokens` per row, and the decoding after it. Needs no weights and no GPU.
 
     `config_or_name` is a config, a model, a folder, a Hub id or one of the built-in shapes. `dtype` defaults to the
-    config's, else bfloat16. `weights` is "int4" or "int8" for quantised layers. Several cards in `max_memory` take whole
-    layers each, or with `tensor_parallel` a share of every layer. The other options are those of `patch`.
+    config's, else bfloat16. `weights` is "int4" or "int8" for quantised layers. Several cards in `max_memory` take
+    whole layers each, or with `tensor_parallel` a share of every layer. The other options are those of `patch`.
     """
     options = make_options(
         attn, attn_kwargs, kv, kv_kwargs, chunk_size, max_memory, cpu_embedding=cpu_embedding, **unknown
@@ -200,7 +200,18 @@ def plan(
     exact = sum(layer_bytes(whole, Policy(), job, layer) for layer in range(len(layers)))
     stock = table + sum(layers) + rest + exact + whole.stock_work_bytes(job.batch * count)
     return Plan(
-        count, fits, longest(shape, policy, job, cards, host - moved), max(peaks), moved + sum(p.host_bytes for p in prefill),
-        cache, table + sum(layers) + rest, max(p.working_bytes for p in prefill), per_token, stock, prefill[0].chunk_size,
-        {name: (peak, limits[name]) for name, peak in zip(limits, peaks, strict=True)}, host, note,
-    )  # fmt: skip
+        count,
+        fits,
+        longest(shape, policy, job, cards, host - moved),
+        max(peaks),
+        moved + sum(p.host_bytes for p in prefill),
+        cache,
+        table + sum(layers) + rest,
+        max(p.working_bytes for p in prefill),
+        per_token,
+        stock,
+        prefill[0].chunk_size,
+        {name: (peak, limits[name]) for name, peak in zip(limits, peaks, strict=True)},
+        host,
+        note,
+    )

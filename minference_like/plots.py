@@ -44,7 +44,10 @@ def _token_axis(axes: Any, lengths: Iterable[int]) -> None:
 
 
 def memory(models: Sequence[Any], cards: Sequence[str] = ("24GiB", "80GiB"), **options: Any) -> Any:
-    """Planned peak memory against length: one panel for each model, and a line for each card. `options` go to `plan`."""
+    """Planned peak memory against length: one panel for each model, and a line for each card.
+
+    `options` go to `plan`.
+    """
     from .planner import plan
     from .units import parse_bytes
 

@@ -47,6 +47,8 @@ def read_text(path: str | Path, encoding: str | None = None) -> str:
             f"{path} is not valid {name} (byte {getattr(error, 'start', 0)}). Save it as UTF-8, or name its encoding, "
             "as in --encoding cp1252 or --encoding gb18030."
         ) from None
+    if text.count("\0") == 1:
+        raise InputError(f"{path} has a NUL at character {text.index(chr(0))}, as binary files do. Remove it.")
     if "\0" in text or sum(character in _CONTROLS for character in text[:4096]) > min(len(text), 4096) / 20:
         raise binary
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -22,7 +22,7 @@ def check_number(name: str, value: object, least: float, most: float = float("in
 
 def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
     known = list(choices)
-    if value not in known:
+    if not any(type(value) is type(choice) and value == choice for choice in known):
         raise OptionError(f"{name}={value!r} is unknown. Choose from {', '.join(map(repr, known))}.")
 
 

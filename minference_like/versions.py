@@ -19,7 +19,8 @@ def check_versions() -> None:
         found = str(importlib.import_module(package).__version__)
         if Version(found).release < Version(oldest).release:
             raise VersionError(
-                f'minference_like needs {package} {oldest} or later, and found {found}. Run: pip install -U "{package}>={oldest}"'
+                f"minference_like needs {package} {oldest} or later, and found {found}. "
+                f'Run: pip install -U "{package}>={oldest}"'
             )
 
 

@@ -50,7 +50,7 @@ def attention_source(target, inputs, tile):
 
 
 def scores_source(target, width, queries, blocks):
-    q, means = torch.empty(1, 8, queries, width, dtype=BF16), torch.empty(1, 2, blocks, width, dtype=BF16)
+    q, means = torch.empty(1, 8, queries, width, dtype=BF16), torch.empty(1, 2, blocks, 2 * width, dtype=BF16)
     parameters, options = scores.arguments(q, means, torch.empty(1), 0.1, blocks * 64 - queries)
     return specialise(mass_kernel, target, parameters, **options)
 

@@ -144,7 +144,8 @@ def legacy_folder(tmp_path, name, vocabulary=None):
         specials = ["<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
         settings.update(
             added_tokens_decoder={256 + i: {"content": token, "special": True} for i, token in enumerate(specials)},
-            chat_template="[gMASK]<sop>{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{% endfor %}<|assistant|>",
+            chat_template="[gMASK]<sop>{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{% endfor %}"
+            "<|assistant|>",
             eos_token=specials[0],
             pad_token=specials[0],
         )

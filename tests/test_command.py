@@ -103,7 +103,7 @@ from minference_like.commands import main
 try:
     main(["--help"])
 except SystemExit:
-    print("loaded:", [name for name in ("torch", "transformers", "matplotlib", "datasets", "rouge_score") if name in sys.modules])
+    print("loaded:", sorted(sys.modules.keys() & {"torch", "transformers", "matplotlib", "datasets", "rouge_score"}))
 """
     assert python(code).stdout.endswith("loaded: []\n")
 

@@ -42,6 +42,18 @@ def test_questions_are_independent_and_survive_saving(options, tmp_path):
     assert ml.Document.load(tmp_path / "a", model(**options), byte_tokenizer()).tokens == document.tokens
 
 
+@pytest.mark.filterwarnings("ignore:The prompt has")
+def test_a_long_question_leaves_no_trace_in_dynamic_rope():
+    config = {
+        "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
+        "max_position_embeddings": 32,
+    }
+    document = ml.Document(model(config=config), byte_tokenizer(), TEXT[:40])
+    first = document.ask("Why?", 12)
+    document.ask("Why? " * 60, 2)
+    assert document.ask("Why?", 12) == first
+
+
 def test_an_interrupted_question_leaves_the_document_whole():
     ours = model()
     document = ml.Document(ours, byte_tokenizer(), TEXT)

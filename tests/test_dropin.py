@@ -25,6 +25,9 @@ def test_config_defaults_and_aliases():
     assert (config.attn_type, config.kv_type, config.config_path) == ("dense", "dense", "")
     assert config.attn_kwargs == {"is_search": False, "starting_layer": -1, "config_path": ""}
     assert MInferenceConfig("tri_mix").options().pattern.starting_layer == 16
+    (config := MInferenceConfig("tri_mix")).starting_layer = 3
+    assert config.options().pattern.starting_layer == 3
+    assert MInferenceConfig("tri_mix", attn_kwargs={"starting_layer": -1}).options().pattern.starting_layer == -1
     assert "THUDM/glm-4-9b-chat-1m" in get_support_models()
 
 
@@ -90,6 +93,9 @@ def test_nothing_is_ignored_in_silence():
 def test_search_writes_a_file_that_works(tmp_path, capsys):
     path, stock = tmp_path / "found.json", tiny()
     model = MInference(config_path=path, is_search=True)(tiny())
+    with pytest.warns(ml.MinferenceWarning, match="too short"):
+        model(prompt(20))
+    assert not path.exists()
     with LiveBytes() as live:
         logits = model(prompt(4000)).logits
     assert live.largest < 4000**2 * 4 / 4

@@ -129,6 +129,50 @@ def test_an_example_that_cannot_fit_is_counted_and_tried_again(run, tmp_path):
     assert run(dataset=records).rows[0].failed == 0 and len(lines(tmp_path)) == 3
 
 
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"answer": 12345}, "no answer of passkey"),
+        ({"answer": []}, "no answer"),
+        ({"input": ""}, "no question"),
+        ({"options": 0.5}, "list of texts"),
+        ({"context": "\ud83d"}, "surrogate"),
+    ],
+)
+def test_bad_records(run, change, message):
+    with pytest.raises(ml.InputError, match=f"Record 0 of passkey: .*{message}"):
+        run(dataset=[{**RECORD, **change}])
+
+
+def test_a_checkpoints_penalty_does_not_apply(run):
+    expected = run().rows[0].records[0]["prediction"]
+    run.model.generation_config.repetition_penalty = 50.0
+    assert run(rewrite=True).rows[0].records[0]["prediction"] == expected
+
+
+def test_an_interrupted_run_is_scored_by_id(run):
+    path = run(num_eval_examples=1).folder / "prediction_passkey.jsonl"
+    right = {"prediction": "1", "ground_truth": "1"}
+    path.write_text(
+        json.dumps({"id": 0, **right, "prediction": "", "failed": "x"})
+        + "\n"
+        + json.dumps({"id": 0, **right})
+        + '\n{"id"'
+    )
+    path.with_name(f"{path.name}.part1").write_text(json.dumps({"id": 1, **right}) + "\n")
+    (row,) = ml.compare(path.parent).rows
+    assert (row.score, len(row.records), row.failed) == (1.0, 2, 0)
+
+
+def test_a_run_that_searches_first_can_be_resumed(tmp_path, tiny_folder, capsys):
+    more = ("--task", "passkey", "--is_search", "--topk_dims_file_path", tmp_path / "p.json")
+    for searched in (True, False):
+        assert main(["eval", *map(str, command(tiny_folder, tmp_path, *more)[1:])]) == 0
+        assert ("Pattern search used" in capsys.readouterr().err) == searched
+    assert len(lines(tmp_path)) == 3
+    assert json.loads(next(tmp_path.glob("*/settings.json")).read_text("utf-8"))["settings"]["method"]["chunk_size"]
+
+
 def test_datasets_in_and_out(run):
     datasets = pytest.importorskip("datasets")
     table = run(dataset=datasets.Dataset.from_list([RECORD, RECORD])).to_dataset()
@@ -157,6 +201,7 @@ def test_memory_follows_the_record_and_not_the_file(run, tmp_path):
         ("--task passkey --synthetic --kv_type snapkv", "attn_type='dense'"),
         ("--task passkey --synthetic --max_seq_length 0", "at least 4"),
         ("--task passkey --synthetic --num_eval_examples 0", "at least 1"),
+        ("--task passkey --synthetic --output_dir passkey.jsonl", "is a file"),
         ("--task passkey --data_dir nowhere", "There is no nowhere"),
         ("--task passkey --data_dir .", "passkey.jsonl, line 2: A record needs"),
         ("--task passkey --synthetic --templates passkey.jsonl", "template for 'a'"),

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import LEGACY, SHARED, close, generated, legacy_folder, needs_fake_card, prompt
+from support import LEGACY, SHARED, cache_of, close, generated, legacy_folder, needs_fake_card, on, padded, prompt
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, GlmForCausalLM, Qwen2ForCausalLM
 
 import minference_like as ml
@@ -64,6 +64,17 @@ def test_saving_keeps_the_format_and_prompts_leave_no_trace(tmp_path, name):
     )
     close(AutoModel.from_pretrained(tmp_path / "saved")(prompt(100, seed=100)).logits, first)
     assert AutoTokenizer.from_pretrained(tmp_path / "saved")("a b") == tokenizer("a b")
+
+
+def test_qwens_ntk_factor_follows_its_row(tmp_path):
+    model, batch = ml.patch(load(legacy_folder(tmp_path, "qwen"))), padded(200, 30)
+    mask, caches = (
+        torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1),
+        [cache_of(model(**batch)) for _ in range(2)],
+    )
+    caches[1].batch_select_indices(torch.tensor([1]))
+    both = model(prompt(1, 2), attention_mask=mask, **on(caches[0])).logits
+    close(model(prompt(1, 2)[1:], attention_mask=mask[1:], **on(caches[1])).logits, both[1:])
 
 
 def test_options_that_scripts_pass(tmp_path):

@@ -69,7 +69,7 @@ def test_logits_outlive_the_patch_but_not_a_change_of_the_head():
     logits = ours(prompt(40)).logits
     ml.unpatch(ours)
     close(logits[:, 3], stock(prompt(40)).logits[:, 3])
-    ours.lm_head.weight.mul_(2)
+    ours.lm_head.weight.data[7].mul_(2)
     with pytest.raises(ml.UnsupportedCallError, match="head has changed"):
         logits[:, 4]
 

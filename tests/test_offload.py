@@ -10,6 +10,7 @@ from transformers import DynamicCache
 import minference_like as ml
 from minference_like.caches import segments, store
 from minference_like.kernels import devices
+from minference_like.kernels.pieces import Piece
 from minference_like.patches import placement, run
 from minference_like.planning import fit
 
@@ -133,6 +134,14 @@ def test_a_prompt_that_cannot_fit_is_refused_before_any_layer_runs():
     for more in ({"max_new_tokens": 9000}, {"max_new_tokens": 2, "num_beams": 60}):
         with pytest.raises(ml.DoesNotFitError, match="max_new_tokens|beams"):
             ours.generate(prompt(200), **more)
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 1, 128), (3, 8, 1, 128), (1, 1, 1, 576)])
+def test_segments_nearly_fill_their_pinned_allocations(shape, monkeypatch):
+    monkeypatch.setattr(segments, "SEGMENT", 32768)
+    token = torch.empty(shape, dtype=torch.bfloat16)
+    size = segments.segment_tokens(Piece(token, token)) * token.nbytes
+    assert 0.99 < size / devices.pinned_bytes(size) <= 1
 
 
 def test_the_container_limit_counts(tmp_path):

@@ -135,6 +135,8 @@ def test_a_patch_that_fails_halfway_leaves_the_earlier_one(monkeypatch):
         (lambda m: m(prompt(4), attention_mask=torch.zeros(1, 4)), "empty"),
         (lambda m: m.train()(prompt(4)), r"model.eval\(\)"),
         (lambda m: m(prompt(4), output_attentions=True), "attention matrices"),
+        (lambda m: m(inputs_embeds=torch.ones(1, 4, 64, requires_grad=True)), "no gradients"),
+        (lambda m: m.model.layers.pop(0) and m(prompt(4)), "patch again"),
         (lambda m: m(prompt(4), is_causal=False), "causal"),
         (lambda m: m(prompt(4), attention_mask=torch.ones(1, 1, 4, 4)), "2-D"),
         (lambda m: m(prompt(4), attention_mask=torch.ones(1, 3)), "covers both"),

@@ -81,6 +81,21 @@ def test_bad_files(tmp_path, name, content, message):
         score_file(tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    "prediction, expected",
+    [
+        ("The answer is B because he left.", 1),
+        ("A is wrong; the answer is B.", 1),
+        ("foo or bar", 0),
+        ("Option B", 1),
+        ("foo.", 1),
+        ("C", 0),
+    ],
+)
+def test_corrected_choices(prediction, expected):
+    assert score("code_debug", prediction, ["foo", "B"], "corrected") == expected
+
+
 def test_wilson_interval():
     assert wilson(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
     assert wilson(1.0, 10) == pytest.approx((0.7225, 1.0), abs=1e-4)

@@ -18,9 +18,9 @@ from minference_like.patterns.sparse import Sparse
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("offset, queries, blocks", [(0, 200, 4), (100, 150, 4), (4500, 70, 72), (1000, 5, 3)])
 def test_block_mass_is_its_definition(backend, offset, queries, blocks):
-    q, means = torch.randn(2, 4, queries, 40, device=DEVICE), torch.randn(2, 2, blocks, 40, device=DEVICE)
+    q, means = torch.randn(2, 4, queries, 40, device=DEVICE), torch.randn(2, 2, blocks, 80, device=DEVICE)
     own = (torch.arange(queries, device=DEVICE) + offset) // 64
-    scores = q.double() @ means.double().repeat_interleave(2, 1).mT * 0.3
+    scores = torch.cat([q, q.abs()], -1).double() @ means.double().repeat_interleave(2, 1).mT * 0.3
     shares = scores.masked_fill(torch.arange(blocks, device=DEVICE) > own[:, None], -torch.inf).softmax(-1)
     expected = torch.stack([shares[:, :, own == block].square().mean(2) for block in own.unique()], 2)
     close(block_mass(Engine(backend), q, means, 0.3, offset).double(), expected, 1e-5)

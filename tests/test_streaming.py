@@ -205,7 +205,9 @@ def test_autocast():
     exact = stock(prompt(100)).logits
     with torch.autocast("cpu", torch.bfloat16):
         theirs, mine = stock(prompt(100)).logits, ours(prompt(100)).logits
+        cache = cache_of(ours(prompt(100)[:, :99]))
     assert mine.dtype == theirs.dtype
+    assert (ours(prompt(100)[:, 99:], **on(cache)).logits - exact[:, 99:]).abs().max() <= (theirs - exact).abs().max()
     assert (mine - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
 
 

@@ -127,8 +127,8 @@ class Card:
 
     def peers(self) -> Iterator[Record]:
         for tokens, flex in ((512, False),) if self.small else ((2**13, False), (2**15, True), (2**17, False)):
-            heads = speed.random_heads(tokens, (2, 1, 32) if self.small else (32, 4, 128), self.dtype, self.device)
-            for record in speed.attention(*heads, runs=3, flex=flex):
+            q, k, v = speed.random_heads(tokens, (2, 1, 32) if self.small else (32, 4, 128), self.dtype, self.device)
+            for record in speed.attention(q, k, v, runs=3, flex=flex):
                 if record["name"] not in ("dense", "a_shape", "sparse") and "error" in record:
                     record["peer_unavailable"] = record.pop("error")
                 yield record
@@ -147,7 +147,7 @@ class Card:
         with self.device:
             model = AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
         short, long = (300, 2500) if self.small else (160_000, 2**20)
-        fixed = {"attn": "sparse", "attn_kwargs": {"density": 0.05}}
+        fixed: dict[str, Any] = {"attn": "sparse", "attn_kwargs": {"density": 0.05}}
         patch(model, **fixed)(torch.zeros(1, short // 4, dtype=torch.long, device=self.device), logits_to_keep=1)
         for tokens, options in ((short, {}), (short, fixed), (long, fixed)):
             ids = torch.randint(config.vocab_size, (1, tokens), device=self.device)
@@ -157,12 +157,19 @@ class Card:
                 first, later = devices.seconds(step, self.device, 1), devices.seconds(step, self.device, 2)
             last, room = report(model), (devices.free_bytes(self.device) or 0) + devices.used_bytes(self.device)
             del cache, step
-            planned: Any = plan(config, tokens, room, dtype=self.dtype, **options).device_bytes  # type: ignore[arg-type]
+            planned = plan(config, tokens, room, dtype=self.dtype, **options).device_bytes
             yield {
-                "tokens": tokens, "attn": options.get("attn", "dense"), "fixed_density": last.density, "kernels": last.kernels,
-                "prefill_seconds": last.seconds, "first_step_seconds": first, "token_seconds": later,
-                "peak_bytes": peak.bytes, "planned_bytes": planned, "host_cache_bytes": last.cache_host_bytes,
-            }  # fmt: skip
+                "tokens": tokens,
+                "attn": options.get("attn", "dense"),
+                "fixed_density": last.density,
+                "kernels": last.kernels,
+                "prefill_seconds": last.seconds,
+                "first_step_seconds": first,
+                "token_seconds": later,
+                "peak_bytes": peak.bytes,
+                "planned_bytes": planned,
+                "host_cache_bytes": last.cache_host_bytes,
+            }
 
 
 STAGES = ("kernels", "large_offsets", "offloading", "tiles", "whole_model", "peers")

@@ -54,13 +54,17 @@ class _Observer(Pattern):
 def block_maps(
     model: Any, input_ids: Tensor, heads: Sequence[tuple[int, int]], attn: str, attn_kwargs: Mapping[str, Any]
 ) -> list[tuple[Tensor, Tensor]]:
-    """For each (layer, head) the attention mass and the blocks read. It builds whole matrices: keep the prompt short."""
+    """For each (layer, head) the attention mass and the blocks read.
+
+    It builds whole matrices: keep the prompt short.
+    """
     config, tokens = model.config, input_ids.shape[1]
     if len(input_ids) != 1 or not all(
         0 <= a < config.num_hidden_layers and 0 <= b < config.num_attention_heads for a, b in heads
     ):
         raise InputError(
-            f"Pass one prompt, and (layer, head) pairs below ({config.num_hidden_layers}, {config.num_attention_heads})."
+            f"Pass one prompt, and (layer, head) pairs below ({config.num_hidden_layers}, "
+            f"{config.num_attention_heads})."
         )
     options, earlier = (
         make_options(attn, attn_kwargs, chunk_size=tokens, dense_below=0, progress=False),

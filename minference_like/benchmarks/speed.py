@@ -132,7 +132,10 @@ def _sharing_weights(model: Any) -> Any:
 
 
 def generation(model: Any, ids: Tensor, new_tokens: int, runs: int, methods: dict[str, Record]) -> Iterator[Record]:
-    """Time to the first token and for each later one, with the cache kept. `methods` are options of `patch`, by name."""
+    """Time to the first token and for each later one, with the cache kept.
+
+    `methods` are options of `patch`, by name.
+    """
     stock = unpatch(model)
     models = {
         "stock": stock,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from ..kernels.devices import Link, copy_rows
+from ..kernels.devices import Link, copy_rows, pinned_bytes
 from ..kernels.packed import Packed
 from ..kernels.pieces import SEGMENT, Piece
 
@@ -33,11 +33,19 @@ def join(pieces: list[Piece], device: torch.device) -> Piece:
     return replace(piece, on_host=False)
 
 
+def segment_tokens(piece: Piece) -> int:
+    """Up to `SEGMENT`, and so many that their keys nearly fill a pinned allocation, which is a power of two."""
+    keys = piece.tensors()[0]
+    size = SEGMENT * keys[:, :, :1].numel() * keys.element_size()
+    fitting = SEGMENT * (pinned_bytes(size + 1) // 2) // size
+    return fitting // 128 * 128 or SEGMENT
+
+
 def to_host(piece: Piece, link: Link) -> list[Piece]:
     """Start copying `piece` out, in parts that can come back one at a time."""
     if piece.on_host:
         return [piece]
-    return [replace(part.map(link.to_host), on_host=True) for part in piece.split(SEGMENT)]
+    return [replace(part.map(link.to_host), on_host=True) for part in piece.split(segment_tokens(piece))]
 
 
 def to_card(pieces: list[Piece], link: Link) -> list[Piece]:

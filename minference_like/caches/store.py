@@ -44,6 +44,12 @@ class Store:
         """The earliest position still held."""
         return self.sealed[0].start if self.sealed else self.tail.start if self.tail else self.length
 
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """Of the keys that are held, or stand behind their codes."""
+        piece = self.tail or (self.sealed[0] if self.sealed else None)
+        return piece.tensors()[-1].dtype if piece else None
+
     def pieces(self) -> list[Piece]:
         if self.tail is None or self.tail.start == self.length:
             return list(self.sealed)
@@ -87,8 +93,9 @@ class Store:
     def send_ahead(self) -> None:
         """Start copying out the whole segments that are finished, while later chunks compute."""
         if self.on_host and self.tail and not (self.policy.rounds or self.policy.evicts):
-            while (start := self.sent[-1].stop if self.sent else self.tail.start) + SEGMENT <= self.length:
-                self.sent += segments.to_host(self.tail.cut(start, start + SEGMENT), self.link)
+            size = segments.segment_tokens(self.tail)
+            while (start := self.sent[-1].stop if self.sent else self.tail.start) + size <= self.length:
+                self.sent += segments.to_host(self.tail.cut(start, start + size), self.link)
 
     def _drop_copies(self, position: int) -> None:
         if self.sent:
@@ -163,5 +170,5 @@ class Store:
         self.link.drain()
         self._drop_copies(0)
         for index, piece in enumerate(self.sealed):
-            self.sealed[index] = piece.map(change)
+            self.sealed[index] = piece.map(change).map(self.link.keep_on_host) if piece.on_host else piece.map(change)
         self.tail = self.tail and self.tail.map(change)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from typing import Any
 
 from ..errors import warn
 from ..harness.tasks import TASKS, choose
@@ -10,10 +11,20 @@ from . import flags
 from .score import add_rules_flag
 
 _IDLE = {"start_idx": int, "stop_idx": int, "device": str, "topk": int, "tensor_parallel_size": int}
-_OF_THE_RUN = (
-    "output_dir max_seq_length num_eval_examples start_example_id max_new_tokens data_dir synthetic seed templates rules "
-    "rewrite verbose"
-).split()
+_OF_THE_RUN = [
+    "output_dir",
+    "max_seq_length",
+    "num_eval_examples",
+    "start_example_id",
+    "max_new_tokens",
+    "data_dir",
+    "synthetic",
+    "seed",
+    "templates",
+    "rules",
+    "rewrite",
+    "verbose",
+]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -57,27 +68,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     a = arguments
     choose(a.task, a.synthetic)  # Before the slow imports.
+    from .. import chat
     from ..dropin.patcher import MInference
+    from ..harness import runner
+    from ..harness.evaluation import Evaluation
     from ..harness.processes import Processes
-    from ..harness.runner import Evaluation
     from ..loading import load_stock
 
     for name in (*_IDLE, "use_sparq"):
         if getattr(a, name) is not None:
             warn(f"--{name} has no effect, here as in MInference's Transformers runs. Leave it out.")
     ours = {
-        name: value for name in ("chunk_size", "max_memory", "dense_below") if (value := getattr(a, name)) is not None
+        name: getattr(a, name) for name in ("chunk_size", "max_memory", "dense_below") if getattr(a, name) is not None
     }
-    patcher = MInference(
-        a.attn_type, a.model_name_or_path, a.topk_dims_file_path, a.starting_layer, a.kv_cache_cpu, a.kv_type, a.is_search,
-        a.attn_kwargs, kv_cache_cpu_device=a.kv_cache_cpu_device, **ours,
-    )  # fmt: skip
-    evaluation, team = Evaluation(a.task, **{name: getattr(a, name) for name in _OF_THE_RUN}), Processes()
-    place = {} if team.device.type == "cpu" else {"device_map": team.device}
+    method = (a.attn_type, a.model_name_or_path, a.topk_dims_file_path, a.starting_layer, a.kv_cache_cpu, a.kv_type)
+
+    def patcher(is_search: bool) -> MInference:
+        return MInference(*method, is_search, a.attn_kwargs, kv_cache_cpu_device=a.kv_cache_cpu_device, **ours)
+
+    team = Processes()
+    searches = a.is_search and not os.path.exists(a.topk_dims_file_path or "")  # A resumed run has its file.
+    first, job = patcher(searches), Evaluation(a.task, **{name: getattr(a, name) for name in _OF_THE_RUN})
+    place: dict[str, Any] = {} if team.device.type == "cpu" else {"device_map": team.device}
     model, tokenizer = load_stock(
         a.model_name_or_path, a.attn_type != "hf", trust_remote_code=a.trust_remote_code, **place
     )
+    if searches:
+        team.lead(lambda: chat.generate(first(model), tokenizer, job.first_prompt(tokenizer), 1))
     name = f"{os.path.basename(os.path.abspath(a.model_name_or_path))}_{a.attn_type}"
-    results = evaluation.run(patcher(model), tokenizer, name)
+    results = runner.run(job, (patcher(False) if searches else first)(model), tokenizer, name)
     if not team.index:
-        print(f"{results}\n\nPredictions are in {results.folder}\n{json.dumps(results.scores)}")
+        label = f"Scores{' on synthetic data' * a.synthetic}, by the {a.rules} rules:"
+        print(f"{results}\n\nPredictions are in {results.folder}\n{label}\n{json.dumps(results.scores)}")

@@ -1,6 +1,7 @@
 """Say whether a prompt fits, from the model's config alone."""
 
 import argparse
+from typing import Any
 
 from ..errors import OptionError
 from . import flags
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise OptionError("--tensor-parallel needs more than one card. Give --gpu once for each.")
     from .. import plan
 
-    limits = {**dict(enumerate(arguments.gpu)), **({"cpu": arguments.host} if arguments.host else {})}
+    limits: dict[Any, str] = {**dict(enumerate(arguments.gpu)), **({"cpu": arguments.host} if arguments.host else {})}
     names = ("batch_size", "num_beams", "max_new_tokens", "dtype", "weights", "cpu_embedding", "tensor_parallel")
     options = {name: getattr(arguments, name) for name in names}
     print(plan(arguments.model, arguments.tokens, limits or None, **options, **flags.patch_options(arguments)))

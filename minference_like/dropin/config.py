@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..caches import CACHES
@@ -13,6 +14,7 @@ from ..patterns import PATTERNS
 from ..settings import option_names
 
 _OUR_OPTIONS = ("chunk_size", "max_memory", "dense_below", "backend", "progress", "cpu_embedding")
+_ALSO_ATTRIBUTES = {"is_search": False, "starting_layer": -1, "config_path": ""}  # With their defaults.
 _BROKEN = "does not run in MInference itself"
 _REFUSED = {  # Why, and the nearest alternative.
     "static": (_BROKEN, "minference"), "dilated1": (_BROKEN, "a_shape"), "dilated2": (_BROKEN, "a_shape"),
@@ -44,34 +46,31 @@ class MInferenceConfig:
     KV_TYPES = ["dense", *(name for name in CACHES if name != "auto")]
 
     def __init__(
-        self, attn_type: str = "minference", model_name: str | None = None, config_path: str | os.PathLike[str] | None = None,
-        starting_layer: int = -1, kv_cache_cpu: bool = False, kv_cache_cpu_device: str = "cpu", kv_type: str = "dense",
-        is_search: bool = False, attn_kwargs: Mapping[str, Any] | None = None, **kwargs: Any,
-    ) -> None:  # fmt: skip
-        self.attn_type, self.kv_type = (
-            "dense" if attn_type == "minference_with_dense" else attn_type,
-            kv_type or "dense",
-        )
-        _check_type("attn_type", self.attn_type, self.get_available_attn_types())
-        _check_type("kv_type", self.kv_type, self.get_available_kv_types())
+        self,
+        attn_type: str = "minference",
+        model_name: str | None = None,
+        config_path: str | os.PathLike[str] | None = None,
+        starting_layer: int = -1,
+        kv_cache_cpu: bool = False,
+        kv_cache_cpu_device: str = "cpu",
+        kv_type: str = "dense",
+        is_search: bool = False,
+        attn_kwargs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.attn_type = "dense" if attn_type == "minference_with_dense" else attn_type
+        self.kv_type, self.model_name, self.is_search = kv_type or "dense", model_name, is_search
+        self.kv_cache_cpu, self.kv_cache_cpu_device = kv_cache_cpu, kv_cache_cpu_device
         takes_file = self.attn_type in self.MINFERENCE_ATTENTION_TYPES
-        self.model_name, self.config_path, self.starting_layer = (
-            model_name,
-            config_path if takes_file else "",
-            starting_layer,
-        )
-        self.kv_cache_cpu, self.kv_cache_cpu_device, self.is_search = kv_cache_cpu, kv_cache_cpu_device, is_search
-        self.attn_kwargs = {
-            "is_search": is_search,
-            "starting_layer": starting_layer,
-            "config_path": self.config_path,
-            **(attn_kwargs or {}),
-        }
+        self.config_path, self.starting_layer = config_path if takes_file else "", starting_layer
+        if not isinstance(attn_kwargs, Mapping | None):
+            raise OptionError(f"attn_kwargs={attn_kwargs!r} cannot be used. Pass a dict of options.")
+        self._copied = {name: getattr(self, name) for name in _ALSO_ATTRIBUTES if name not in (attn_kwargs or {})}
+        self.attn_kwargs = {**self._copied, **(attn_kwargs or {})}
         self.patch_kwargs = {name: kwargs.pop(name) for name in _OUR_OPTIONS if name in kwargs}
         if unused := [*kwargs, *self._translate()[1], *(["config_path"] if config_path and not takes_file else [])]:
-            warn(
-                f"{', '.join(unused)}: not used with attn_type={self.attn_type!r} and kv_type={self.kv_type!r}. Remove it from the call."
-            )
+            types = f"attn_type={self.attn_type!r} and kv_type={self.kv_type!r}"
+            warn(f"{', '.join(unused)}: not used with {types}. Remove it from the call.")
 
     def get(self, attr: str, default: Any = None) -> Any:
         return getattr(self, attr, default)
@@ -88,46 +87,47 @@ class MInferenceConfig:
         """What to patch with, as the attributes now stand; None for the stock model."""
         return None if self.attn_type == "hf" else self._translate()[0]
 
+    def flat(self) -> dict[str, Any]:
+        """`attn_kwargs`, following the attributes that it was copied from, and without those left at their default."""
+        flat = dict(self.attn_kwargs)
+        for name, copied in self._copied.items():
+            if flat.get(name, copied) == copied:
+                flat[name] = getattr(self, name)
+                if flat[name] in (_ALSO_ATTRIBUTES[name], None):
+                    del flat[name]
+        return flat
+
+    def _check(self, flat: dict[str, Any]) -> None:
+        _check_type("attn_type", self.attn_type, self.get_available_attn_types())
+        _check_type("kv_type", self.kv_type, self.get_available_kv_types())
+        if str(self.kv_cache_cpu_device) != "cpu":
+            raise OptionError("The cache can go only to the host. Use kv_cache_cpu_device='cpu', or a device_map.")
+        if self.attn_type == "hf" and (self.kv_type != "dense" or self.kv_cache_cpu or self.patch_kwargs):
+            raise OptionError("attn_type='hf' is the stock model, and takes no other options. Use attn_type='dense'.")
+        if flat.get("is_search"):
+            path = Path(str(flat.get("config_path") or "."))
+            if self.attn_type not in self.MINFERENCE_ATTENTION_TYPES or path.exists() or not path.parent.is_dir():
+                raise OptionError("is_search=True needs attn_type='minference', and as config_path a new file.")
+
     def _translate(self) -> tuple[Options, list[str]]:
         """Our options, and the keys of `attn_kwargs` that went unused. It is one flat dict for pattern and cache."""
-        if str(self.kv_cache_cpu_device) != "cpu":
-            raise OptionError(
-                "The cache can be offloaded only to the host. Use kv_cache_cpu_device='cpu', or a device_map."
-            )
-        if self.attn_type == "hf" and (self.kv_type != "dense" or self.kv_cache_cpu or self.patch_kwargs):
-            raise OptionError(
-                "attn_type='hf' leaves the model stock, so it takes no cache or patch options. Use attn_type='dense'."
-            )
-        flat = dict(self.attn_kwargs)
-        if flat.pop("is_search"):
-            path = flat.pop("config_path")
-            if (
-                self.attn_type != "minference"
-                or not path
-                or os.path.exists(path)
-                or not os.path.isdir(os.path.dirname(path) or ".")
-            ):
-                raise OptionError(
-                    "is_search=True needs attn_type='minference', and as config_path a new file in an existing folder."
-                )
-        flat = {
-            name: x
-            for name, x in flat.items()
-            if (name, x) not in (("starting_layer", -1), ("config_path", ""), ("config_path", None))
-        }
-        attn, kv = (
-            "dense" if self.attn_type == "hf" else self.attn_type,
-            "auto" if self.kv_type == "dense" else self.kv_type,
-        )
-        if "max_capacity_prompt" in flat and "budget" in option_names(CACHES[kv]):
+        self._check(flat := self.flat())
+        if flat.pop("is_search", False):
+            del flat["config_path"]
+        if self.attn_type == "hf":
+            return make_options(), list(flat)
+        kv = "auto" if self.kv_type == "dense" else self.kv_type
+        scores = "budget" in option_names(CACHES[kv])
+        if scores and "max_capacity_prompt" in flat and "budget" not in flat:
             flat["budget"] = flat.pop("max_capacity_prompt")
-        own, cached = (
-            {name: flat[name] for name in option_names(kind) if name in flat} for kind in (PATTERNS[attn], CACHES[kv])
-        )
-        if "budget" in option_names(CACHES[kv]):
-            cached = {"kernel_size": 5, "pooling": "avgpool", **cached}
+        ours = dict(self.patch_kwargs)
+        if "dense_below" in flat and "dense_below" not in ours:
+            ours["dense_below"] = flat.pop("dense_below")
+        kinds = PATTERNS[self.attn_type], CACHES[kv]
+        own, cached = ({name: flat[name] for name in option_names(kind) if name in flat} for kind in kinds)
+        unused = [name for name in flat if name not in own and name not in cached]
+        if scores:
+            cached.setdefault("kernel_size", 5)
         if self.kv_cache_cpu and kv != "offload":
             cached["offload"] = True
-        ours = {**({"dense_below": flat["dense_below"]} if "dense_below" in flat else {}), **self.patch_kwargs}
-        options = replace(make_options(attn, own, kv, cached, **ours), later_turns_dense=True)
-        return options, [name for name in flat if name not in {*own, *cached, "dense_below"}]
+        return replace(make_options(self.attn_type, own, kv, cached, **ours), later_turns_dense=True), unused

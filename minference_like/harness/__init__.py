@@ -1,1 +1,1 @@
-"""InfiniteBench (Zhang et al., "Extending Long Context Evaluation Beyond 100K Tokens"): data, prompts, scores and runs."""
+"""InfiniteBench (Zhang et al., "Extending Long Context Evaluation Beyond 100K Tokens"): data, scores and runs."""

@@ -5,8 +5,6 @@ from typing import Any
 
 from .rules import PUBLISHED, Rule, first, listed
 
-_LETTER = r"[\s*`\"'(\[:]*([A-D])"
-_ALONE = r"(?=\s*$|[ \t]*[\n.,:;)\]*`\"'-]| is\b)"  # So that "A man" and "Because" name no option.
 _NUMBER = r"(?<![\w.])-?\d+(?:\.\d+)?(?!\w)"  # Neither "2nd" nor the digits of "func_12".
 
 
@@ -38,10 +36,17 @@ def _name(prediction: str, truth: Any) -> float:
 
 
 def _choice(prediction: str, truth: Any) -> float:
-    text, letter = truth
-    marked = re.search(rf"(?i:(?:answer|option)(?: is)?|is:){_LETTER}{_ALONE}", prediction)
-    named = re.match(_LETTER + _ALONE, prediction) or marked or re.search(rf"(?<!\w)([A-D]){_ALONE}", prediction)
-    return bool(named[1] == letter) if named else _says(prediction, str(text).rstrip("."))
+    """The option that a marker introduces, else the one that the reply opens with, else a letter that stands alone."""
+    text, letter = truth[0].rstrip("."), truth[1]
+    marker = re.search(r"(?:answer|option)(?: is)?\b|\bis:", prediction, re.IGNORECASE)
+    for rest in (prediction[marker.end() :], prediction) if marker else (prediction,):
+        if re.match(rf"\W*{re.escape(text)}(?!\w)(?!\W*(?:or|and)\b)", rest, re.IGNORECASE):
+            return 1.0
+        if named := re.match(
+            r"\W*(?:option\W*)?([B-D]\b|A\b(?! (?!is\b|because\b)[a-z]))", rest
+        ):  # "A man" is no option.
+            return named[1] == letter
+    return re.findall(r"\b([A-D])(?=\s*$|[.,:;)\]*`])", prediction)[:1] == [letter]
 
 
 CORRECTED: dict[str, Rule] = {

@@ -7,17 +7,20 @@ from typing import Any
 
 from ..errors import InputError
 from . import jsonl, prompts
+from .rules import is_truth
 
 REPOSITORY = "xinrongzhang2022/InfiniteBench"
 
 
 def task_file(task: str, data_dir: str | os.PathLike[str] | None) -> Path:
-    """The task's file in `data_dir`, or else from the Hub, whose client moves a file into its cache only when whole."""
+    """The task's file in `data_dir`, else in $MINFERENCE_LIKE_DATA, else from the Hub, which caches whole files."""
     name = f"{task}.jsonl"
     if data_dir is not None:
         if not (path := Path(data_dir, name)).is_file():
             raise InputError(f"There is no {path}. Put the task's file there, or leave out --data_dir to download it.")
         return path
+    if (beside := Path(os.environ.get("MINFERENCE_LIKE_DATA", os.devnull), name)).is_file():
+        return beside
     from huggingface_hub import hf_hub_download
 
     try:
@@ -28,6 +31,22 @@ def task_file(task: str, data_dir: str | os.PathLike[str] | None) -> Path:
             f"Cannot download {name} from the data set {REPOSITORY} ({cause}). "
             "Try again, pass --data_dir with the file in it, or use --synthetic."
         ) from error
+
+
+def _check(task: str, template: str, record: Any) -> None:
+    if not isinstance(record, Mapping) or not isinstance(record.get("context"), str) or record.get("answer") is None:
+        raise InputError("A record needs a text under 'context' and an 'answer'. Check that it is InfiniteBench data.")
+    asked, options = record.get("input") or "", record.get("options") or []
+    if not isinstance(options, list) or not all(isinstance(text, str) for text in (asked, *options)):
+        raise InputError("'input' must be text, and 'options' a list of texts. Fix the record.")
+    if not asked and ("{input}" in template or "{question}" in template):
+        raise InputError("There is no question under 'input'. Add one, or use a template without it.")
+    try:
+        prompts.fill(template, record).encode()
+    except UnicodeError as error:
+        raise InputError(f"The text holds half a surrogate pair ({error}). Remove that escape.") from None
+    if not is_truth(task, prompts.ground_truth(task, record)):
+        raise InputError(f"{record['answer']!r:.60} is no answer of {task}. Check its type: numbers and texts differ.")
 
 
 def examples(task: str, template: str, source: Path | Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
@@ -42,22 +61,12 @@ def examples(task: str, template: str, source: Path | Iterable[Mapping[str, Any]
     for where, record in found:
         empty = False
         try:
-            if (
-                not isinstance(record, Mapping)
-                or not isinstance(record.get("context"), str)
-                or record.get("answer") is None
-            ):
-                raise InputError(
-                    "A record needs a text under 'context' and an 'answer'. Check that it is InfiniteBench data."
-                )
-            if not isinstance(record.get("input") or "", str):
-                raise InputError("'input' is not text. Give the question as a string.")
-            prompts.fill(template, {**record, "context": ""})
-            prompts.ground_truth(task, record)
+            _check(task, template, record)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         yield record
     if empty:
         raise InputError(
-            f"There are no examples in {source if isinstance(source, Path) else 'the data'}. Give data with at least one record."
+            f"There are no examples in {source if isinstance(source, Path) else 'the data'}. "
+            "Give data with at least one record."
         )

@@ -1,13 +1,16 @@
 """A run's folder: its settings, and prediction files that survive being killed at any moment."""
 
+import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import FormatError
+from filelock import FileLock, Timeout
+
+from ..errors import FormatError, InputError
 from ..files import atomic
 from . import jsonl
 
@@ -45,6 +48,27 @@ def write_settings(folder: Path, settings: Mapping[str, Any], versions: Mapping[
     content = {"version": VERSION, "settings": settings, "versions": seen + [versions] * (versions not in seen)}
     with atomic(folder / "settings.json") as file:
         file.write(json.dumps(content, indent=1, ensure_ascii=False).encode())
+
+
+def write_summary(folder: Path, name: str, task: str, score: float, notes: list[str]) -> None:
+    """MInference's summary, with one line for each task however often it is run."""
+    path, start = folder / f"{name}_summary.txt", f"{name},{task},"
+    lines = (
+        [line for line in path.read_text("utf-8").splitlines() if not line.startswith(start)] if path.exists() else []
+    )
+    lines.append(start + ",".join([f"{100 * score:.2f}", *notes]))
+    with atomic(path) as file:
+        file.write("".join(f"{line}\n" for line in lines).encode())
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            yield
+    except Timeout:
+        raise InputError(f"Another run is writing to {folder}. Wait for it, or use another output_dir.") from None
 
 
 def _line(record: Mapping[str, Any]) -> bytes:

@@ -22,6 +22,10 @@ def read(path: str | os.PathLike[str], drop_unfinished: bool = False) -> Iterato
         for number, line in enumerate(lines, 1):
             if not line.strip() or (drop_unfinished and not line.endswith("\n")):
                 continue
+            if number == 1 and line.lstrip().startswith("["):
+                raise InputError(
+                    f"{path}, line 1: this is a JSON array, not JSON Lines. Write one object on each line."
+                )
             try:
                 line.encode()
                 record = json.loads(line.lstrip("\ufeff"))

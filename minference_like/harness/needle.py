@@ -13,9 +13,13 @@ from .tasks import TASKS
 
 
 def needle_grid(
-    model: Any, tokenizer: Any, lengths: Sequence[int], depths: Sequence[float] = (0, 0.25, 0.5, 0.75, 1), trials: int = 1,
+    model: Any,
+    tokenizer: Any,
+    lengths: Sequence[int],
+    depths: Sequence[float] = (0, 0.25, 0.5, 0.75, 1),
+    trials: int = 1,
     progress: bool = True,
-) -> dict[tuple[int, float], float]:  # fmt: skip
+) -> dict[tuple[int, float], float]:
     """The share of synthetic pass keys found, by (length, depth). `plots.needle` draws it."""
     check_int("trials", trials, 1)
     for depth in depths:

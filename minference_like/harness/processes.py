@@ -2,6 +2,7 @@
 
 import datetime
 import os
+from collections.abc import Callable
 from typing import Any
 
 from ..kernels import devices
@@ -18,6 +19,13 @@ class Processes:
             self._state = state = PartialState(cpu=self.device.type == "cpu", timeout=datetime.timedelta(days=7))
             self.index, self.count = state.process_index, state.num_processes
             self.device = self.device if self.device.type == "cpu" else state.device
+
+    def lead(self, work: Callable[[], object]) -> None:
+        """Have the first process do `work` while the others stand still."""
+        self.wait()
+        if not self.index:
+            work()
+        self.wait()
 
     def wait(self) -> None:
         if self._state is not None:

@@ -17,7 +17,7 @@ _FIELD = re.compile(r"\{(context|input|question|prefix|func|func_call|OPTION_[A-
 def read_templates(given: str | os.PathLike[str] | Mapping[str, str] | None) -> dict[str, str]:
     """Our templates, with those of a JSON file or a dict in their place."""
     own: Any = {} if given is None else given
-    if not isinstance(own, Mapping):
+    if isinstance(own, str | os.PathLike):
         try:
             own = json.loads(read_text(os.fspath(own)))
         except json.JSONDecodeError as error:
@@ -27,10 +27,11 @@ def read_templates(given: str | os.PathLike[str] | Mapping[str, str] | None) -> 
             f'{given} must be a JSON object from task to template, such as {{"passkey": "{{context}} {{input}}"}}.'
         )
     for task, template in own.items():
-        if task not in TASKS or not isinstance(template, str) or "{context}" not in template:
-            raise InputError(
-                f"The template for {task!r} cannot be used. Give text with {{context}} in it, for one of {', '.join(TASKS)}."
-            )
+        source = "templates" if own is given else given
+        if task not in TASKS:
+            raise InputError(f"{source} has a template for {task!r}, which is no task. Choose from {', '.join(TASKS)}.")
+        if not isinstance(template, str) or "{context}" not in template:
+            raise InputError(f"{source}: the template for {task!r} lacks {{context}}. Put that where the text goes.")
     return {**{name: task.template for name, task in TASKS.items()}, **own}
 
 

@@ -7,6 +7,7 @@ import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from ..units import show_bytes
 from ..versions import require
 from . import jsonl
 from .corrected import CORRECTED
-from .rules import PUBLISHED
+from .folder import Predictions
+from .rules import PUBLISHED, is_truth
 from .tasks import TASKS
 
 RULES = {"published": PUBLISHED, "corrected": CORRECTED}
@@ -28,19 +30,18 @@ _NAME = re.compile(rf"(?:preds|prediction)_({'|'.join(TASKS)})(?:_\d+-\d+)?\.jso
 def scored(task: str, record: Mapping[str, Any], rules: str, where: str) -> dict[str, Any]:
     if record.get("version", VERSION) != VERSION:
         raise FormatError(
-            f"{where} has format version {record['version']}, and this release reads {VERSION}. Upgrade minference_like."
+            f"{where} has format version {record['version']}, and this release reads "
+            f"{VERSION}. Upgrade minference_like."
         )
     prediction, truth = record.get("prediction", record.get("pred")), record.get("ground_truth", record.get("label"))
     if not isinstance(prediction, str) or truth is None:
         raise InputError(
-            f"{where}: a record needs text under 'prediction' (or 'pred') and a 'ground_truth' (or 'label'). Fix that line."
+            f"{where}: a record needs text under 'prediction' (or 'pred') and a "
+            "'ground_truth' (or 'label'). Fix that line."
         )
-    try:
-        score = float(RULES[rules][task](prediction, truth))
-    except (TypeError, ValueError, IndexError, KeyError, AttributeError, ZeroDivisionError):
-        raise InputError(
-            f"{where}: {str(truth)[:60]} is no ground truth of {task}. Check that the file's name gives its task."
-        ) from None
+    if not is_truth(task, truth):
+        raise InputError(f"{where}: {truth!r:.60} is no ground truth of {task}. Check its type, and the file's name.")
+    score = float(RULES[rules][task](prediction, truth))
     return {**record, "prediction": prediction, "ground_truth": truth, "score": score}
 
 
@@ -96,12 +97,20 @@ class Results(Tabular):
         score = "score" if self.rules == "published" else f"score ({self.rules} rules)"
         rows = [
             (
-                row.label, row.run, f"{100 * row.score:.2f}", f"{100 * row.low:.0f}-{100 * row.high:.0f}", len(row.records),
-                row.failed, row.truncated, shown(row.tokens, ",.0f"), shown(row.seconds, ".1f"),
-                show_bytes(row.peak_bytes) if row.peak_bytes else "-", shown(row.density, ".2f"),
+                row.label,
+                row.run,
+                f"{100 * row.score:.2f}",
+                f"{100 * row.low:.0f}-{100 * row.high:.0f}",
+                len(row.records),
+                row.failed,
+                row.truncated,
+                shown(row.tokens, ",.0f"),
+                shown(row.seconds, ".1f"),
+                show_bytes(row.peak_bytes) if row.peak_bytes else "-",
+                shown(row.density, ".2f"),
             )
             for row in self.rows
-        ]  # fmt: skip
+        ]
         return Table(rows, ("task", "run", score, "95%", "n", "failed", "cut", "tokens", "seconds", "peak", "density"))
 
     def to_dataset(self) -> Any:
@@ -121,40 +130,50 @@ class Results(Tabular):
         return require("datasets", "eval").Dataset.from_dict({name: [row.get(name) for row in rows] for name in names})
 
 
-def score_file(
-    path: str | os.PathLike[str], rules: str = "published", run: str | None = None, running: bool = False
-) -> Row:
-    """`running` allows for a last line that is still being written."""
+def _task_of(path: Path) -> str | None:
+    return named[1] if (named := _NAME.fullmatch(path.name.lower())) else None
+
+
+def _records(path: Path, task: str, rules: str) -> list[dict[str, Any]]:
+    """In a run of ours that was interrupted, retries count once and the parts of other processes count too."""
+    if (
+        path.is_file()
+        and path == (own := Predictions(path.parent, task)).path
+        and (path.parent / "settings.json").exists()
+    ):
+        return [scored(task, record, rules, f"{path}, id {index}") for index, record in own.read().items()]
+    return [scored(task, record, rules, f"{path}, line {number}") for number, record in jsonl.read(path)]
+
+
+def score_file(path: str | os.PathLike[str], rules: str = "published") -> Row:
     check_choice("rules", rules, RULES)
-    if not (named := _NAME.fullmatch(Path(path).name)):
+    if not (task := _task_of(Path(path))):
         raise InputError(
-            f"Cannot tell the task of {path}. Name it preds_<task>.jsonl or prediction_<task>.jsonl, for one of {', '.join(TASKS)}."
+            f"Cannot tell the task of {path}. Name it preds_<task>.jsonl or prediction_<task>.jsonl, "
+            f"for one of {', '.join(TASKS)}."
         )
-    records = [
-        scored(named[1], record, rules, f"{path}, line {number}") for number, record in jsonl.read(path, running)
-    ]
-    if not records:
+    if not (records := _records(Path(path), task, rules)):
         raise InputError(f"{path} has no predictions. Run the task first.")
-    return Row(run or os.fspath(path), named[1], records)
+    return Row(os.fspath(path), task, records)
 
 
-def compare(folders: Iterable[str | os.PathLike[str]], rules: str = "published") -> Results:
+def compare(folders: Iterable[str | os.PathLike[str]] | str | os.PathLike[str], rules: str = "published") -> Results:
     """Several runs, task by task. A folder that holds no predictions stands for the runs inside it."""
+    check_choice("rules", rules, RULES)
 
     def files(folder: Path) -> list[Path]:
-        return sorted(path for path in folder.glob("*.jsonl") if _NAME.fullmatch(path.name) and path.stat().st_size)
+        return sorted(filter(_task_of, folder.glob("*")))
 
     runs: list[Path] = []
-    for folder in map(Path, folders):
-        if not (found := [folder] if files(folder) else [inner for inner in sorted(folder.glob("*")) if files(inner)]):
-            raise InputError(
-                f"There are no prediction files in {folder}. Give the folder of a run, or its --output_dir."
-            )
+    for folder in map(Path, [folders] if isinstance(folders, str | os.PathLike) else folders):
+        if not (found := [folder] if files(folder) else list(filter(files, sorted(folder.glob("*"))))):
+            raise InputError(f"There are no prediction files in {folder}. Give the folder of a run, or of several.")
         runs += found
-    alike = len({run.resolve().name for run in runs}) < len(runs)
-    rows = [
-        score_file(path, rules, str(run) if alike else run.resolve().name, (run / "settings.json").exists())
-        for run in runs
-        for path in files(run)
-    ]
-    return Results(sorted(rows, key=lambda row: list(TASKS).index(row.task)), rules)
+    alike, rows = len({run.resolve().name for run in runs}) < len(runs), []
+    for task, run in product(TASKS, runs):
+        shards = [record for path in files(run) if _task_of(path) == task for record in _records(path, task, rules)]
+        by_id = {str(record.get("id", f"place {index}")): record for index, record in enumerate(shards)}
+        rows += [Row(str(run) if alike else run.resolve().name, task, list(by_id.values()))] * bool(shards)
+    if not rows:
+        raise InputError("These runs have no predictions yet. Run a task first.")
+    return Results(rows, rules)

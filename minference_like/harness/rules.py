@@ -26,6 +26,18 @@ def listed(truth: Any) -> list[Any]:
     return truth if isinstance(truth, list) else [truth]
 
 
+def is_truth(task: str, truth: Any) -> bool:
+    """Whether a ground truth has the JSON type that the task's rule compares with."""
+    values = listed(truth)
+    if task == "math_calc":
+        values = listed(values[0] if values and isinstance(values[0], list) else values)
+    if task in ("code_debug", "longbook_choice_eng", "math_calc") and not isinstance(truth, list):
+        return False
+    kind = int | float if task in ("math_find", "math_calc", "code_run") else str
+    fewest = 2 if task in ("code_debug", "longbook_choice_eng") else 1
+    return len(values) >= fewest and all(isinstance(value, kind) for value in values)
+
+
 def _blank(text: str, pieces: Iterable[str]) -> str:
     return functools.reduce(lambda done, piece: done.replace(piece, " "), pieces, text)
 
@@ -47,8 +59,6 @@ def _value(prediction: str, truth: Any) -> float:
 
 def _statistic(prediction: str, truth: Any) -> float:
     found, wanted = re.search(r"\d+(\.\d+)?", prediction), first(truth)
-    if not isinstance(wanted, int | float):
-        raise TypeError("the truth must be a number")
     return found is not None and (float(found[0]) // 1 if isinstance(wanted, int) else float(found[0])) == wanted
 
 
@@ -114,7 +124,7 @@ def _summary(prediction: str, truth: Any) -> float:
 
 
 def _share_named(prediction: str, truth: Any) -> float:
-    return len(set(truth) & set(re.findall(r"\w+", prediction))) / len(set(truth))
+    return len(set(listed(truth)) & set(re.findall(r"\w+", prediction))) / len(set(listed(truth)))
 
 
 PUBLISHED: dict[str, Rule] = {

@@ -16,7 +16,7 @@ from ..errors import OptionError
 Record = dict[str, Any]
 COUNT = 50  # Examples of a task, unless a number is asked for.
 _FILLER = "The river runs slowly. The hills are far away. The road is dry. A bird flies past. The day goes on."
-_NAMES = "harbour museum bakery library orchard station theatre vineyard".split()
+_NAMES = ["harbour", "museum", "bakery", "library", "orchard", "station", "theatre", "vineyard"]
 _STATISTICS = [f"{rank}{end} number" for end in ("largest", "smallest") for rank in ("", "second-", "third-")] + [
     "median"
 ]
@@ -163,7 +163,8 @@ def example(
 
     if (least := tokens(build(1))) > budget:
         raise OptionError(
-            f"The shortest synthetic {task} prompt has {least} tokens, and there is room for {budget}. Raise max_seq_length."
+            f"The shortest synthetic {task} prompt has {least} tokens, and there is room for "
+            f"{budget}. Raise max_seq_length."
         )
     size, found = 41, tokens(build(41))
     for _ in range(2):  # A second measurement, at full size, corrects the estimate of the cost of a unit.

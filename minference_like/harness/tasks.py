@@ -27,45 +27,75 @@ _SUMS = "Expression: 4 + 3 - 5\nValues: [7, 2]\n\nExpression: 9 - 8 + 6 + 2\nVal
 TASKS = {
     "passkey": Task(15, _parts(_BURIED, "{context}", "{input}", "The pass key is"), generated=True),
     "number_string": Task(20, _parts(_BURIED, "{context}", "{input}", "The digits are"), generated=True),
-    "kv_retrieval": Task(80, _parts("Look up one key in this JSON object, and give its value.", "{context}", "{input}"), generated=True),
+    "kv_retrieval": Task(
+        80, _parts("Look up one key in this JSON object, and give its value.", "{context}", "{input}"), generated=True
+    ),
     "longbook_sum_eng": Task(1200, _parts("Write a summary of this book.", "{context}", "Summary:")),
-    "longbook_qa_eng": Task(40, _parts("Read this book, then answer in as few words as you can.", "{context}", "Question: {input}", "Answer:")),
-    "longbook_qa_chn": Task(40, _parts("请先读完下面这本书，再用尽量少的字回答问题。", "{context}", "问题：{input}", "回答：")),
+    "longbook_qa_eng": Task(
+        40,
+        _parts("Read this book, then answer in as few words as you can.", "{context}", "Question: {input}", "Answer:"),
+    ),
+    "longbook_qa_chn": Task(
+        40, _parts("请先读完下面这本书，再用尽量少的字回答问题。", "{context}", "问题：{input}", "回答：")
+    ),
     "longbook_choice_eng": Task(
         40,
-        _parts("Read this book, then choose the right option.", "{context}", "Question: {input}", _OPTIONS, "The letter of the right option is"),
+        _parts(
+            "Read this book, then choose the right option.",
+            "{context}",
+            "Question: {input}",
+            _OPTIONS,
+            "The letter of the right option is",
+        ),
         has_options=True,
     ),
     "longdialogue_qa_eng": Task(
         40,
-        _parts("In this script, one character's name has become $$MASK$$. Work out who it is.", "{context}", "The name behind $$MASK$$ is"),
+        _parts(
+            "In this script, one character's name has become $$MASK$$. Work out who it is.",
+            "{context}",
+            "The name behind $$MASK$$ is",
+        ),
     ),
     "code_debug": Task(
         5,
-        _parts("Exactly one function in this code was broken on purpose.", "{context}", _OPTIONS, 'Which one? Reply only with its letter and a full stop, such as "B."'),
+        _parts(
+            "Exactly one function in this code was broken on purpose.",
+            "{context}",
+            _OPTIONS,
+            'Which one? Reply only with its letter and a full stop, such as "B."',
+        ),
         has_options=True,
     ),
     "code_run": Task(
         5,
-        _parts("This Python code defines {func}, among other functions.", "{context}", "Work out {func_call}, and reply with the number alone. Its value is"),
+        _parts(
+            "This Python code defines {func}, among other functions.",
+            "{context}",
+            "Work out {func_call}, and reply with the number alone. Its value is",
+        ),
         generated=True,
     ),
     "math_find": Task(3, _parts("{prefix}", "{context}", "{input}"), generated=True),
     "math_calc": Task(
         30000,
-        _parts("List the running value after each operation. The first number is no such value.", _SUMS, "Expression: {context}\nValues:"),
+        _parts(
+            "List the running value after each operation. The first number is no such value.",
+            _SUMS,
+            "Expression: {context}\nValues:",
+        ),
         generated=True,
     ),
     **{
         name: Task(tokens, _parts(_SEVERAL, "{context}", "{input}"), in_data_set=False, generated=True)
         for name, tokens in (("multi_key", 24), ("multi_value", 64), ("variable_tracking", 48))
     },
-}  # fmt: skip
+}
 
 
 def choose(tasks: str | Iterable[str], synthetic: bool) -> list[str]:
     """Task names from a list, from names joined by commas, or from "all"."""
-    names = [name.strip() for name in tasks.split(",")] if isinstance(tasks, str) else list(tasks)
+    names = [name.strip() for name in tasks.split(",")] if isinstance(tasks, str) else list(tasks or [])
     offered = [name for name, task in TASKS.items() if (task.generated if synthetic else task.in_data_set)]
     if names == ["all"]:
         return offered

@@ -48,7 +48,7 @@ def architecture(device: torch.device) -> str:
 
 def synchronize(device: torch.device) -> None:
     if is_real_card(device):
-        torch.get_device_module(device).synchronize()
+        torch.accelerator.synchronize(device)
 
 
 def seconds(work: Callable[[], object], device: torch.device, runs: int = 3) -> float:
@@ -67,6 +67,17 @@ def release(device: torch.device) -> None:
     """Hand cached blocks back, so that a retry does not meet the same fragments."""
     if is_real_card(device):
         torch.get_device_module(device).empty_cache()
+
+
+def release_pinned(device: torch.device) -> None:
+    """Freed pinned memory stays with PyTorch, where the system counts it as used."""
+    if device.type == "cuda" and is_real_card(device):
+        torch._C._host_emptyCache()
+
+
+def pinned_bytes(size: int) -> int:
+    """What a pinned allocation really takes."""
+    return 1 << (size - 1).bit_length()
 
 
 def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

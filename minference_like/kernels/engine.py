@@ -120,7 +120,10 @@ class Engine:
     def attend(
         self, q: Tensor, source: Source, scale: float, mask: Mask, blocks: BlockList | None = None, on_cpu: bool = False
     ) -> Partial:
-        """Attention to all of `source`. With `on_cpu` the queries go to the pieces on the host, not those to the card."""
+        """Attention to all of `source`.
+
+        With `on_cpu` the queries go to the pieces on the host, not those to the card.
+        """
         if len(source.pieces) == 1 and not source.pieces[0].on_host:
             return self.attend_piece(q, source.pieces[0], scale, mask, blocks)
         seen = source.cut(mask.offset - mask.window + 1, mask.offset + q.shape[2])

@@ -31,8 +31,23 @@ def flash_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> P
 
 
 def cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Partial:
+    if min(q.shape[2], k.shape[2]) < 64:  # A sliver beside a long chunk. cuDNN refuses some, such as a single key.
+        return flash_sdpa(q, k, v, scale, causal)
     out, lse, *_ = torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, is_causal=causal, scale=scale)
     return out, lse.reshape(out.shape[:-1])
+
+
+def efficient_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Partial:
+    """For fp32 and for cards before sm_80.
+
+    It lacks grouped heads, so each group becomes a batch row with shared keys.
+    """
+    groups = q.unflatten(1, (k.shape[1], -1)).flatten(0, 1)
+    k, v = (x.flatten(0, 1)[:, None].expand(-1, groups.shape[1], -1, -1) for x in (k, v))
+    out, lse, *_ = torch._scaled_dot_product_efficient_attention(
+        groups, k, v, None, True, is_causal=causal, scale=scale
+    )
+    return out.reshape(*q.shape[:3], -1), lse[..., : q.shape[2]].reshape(q.shape[:3])
 
 
 def flash_attn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Partial:
@@ -43,7 +58,13 @@ def flash_attn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> P
     return out.transpose(1, 2), lse
 
 
-KERNELS: dict[str, Kernel] = {"cpu-sdpa": cpu_sdpa, "cudnn": cudnn, "flash-attn": flash_attn, "sdpa": flash_sdpa}
+KERNELS: dict[str, Kernel] = {
+    "cpu-sdpa": cpu_sdpa,
+    "cudnn": cudnn,
+    "flash-attn": flash_attn,
+    "sdpa": flash_sdpa,
+    "efficient-sdpa": efficient_sdpa,
+}
 
 
 @functools.cache
@@ -59,11 +80,11 @@ def candidates(q: Tensor, value_width: int) -> list[str]:
     if q.device.type == "cpu":
         return ["cpu-sdpa"]
     width, arch = q.shape[-1], devices.architecture(q.device)
-    if q.device.type != "cuda" or q.element_size() != 2 or width != value_width or width % 8 or width > 256:
+    if q.device.type != "cuda" or q.element_size() > 4 or width != value_width or width % 8 or width > 256:
         return []
     generation = int(arch[3:]) if arch.startswith("sm_") else 80
-    if generation < 80:
-        return []
+    if generation < 80 or q.element_size() == 4:
+        return [] if q.dtype == torch.bfloat16 else ["efficient-sdpa"]
     # cuDNN leads from Hopper on, but builds a plan for every new shape, which only a long chunk repays.
     names = ["cudnn"] if generation >= 90 and width <= 128 and q.shape[2] >= 1024 else []
     if installed("flash_attn") and not devices.is_fake(q):

@@ -10,7 +10,7 @@ from .devices import Link
 from .packed import Packed
 
 TILE = 4096  # Tokens that are unpacked or scored at a time.
-SEGMENT = 32768  # Tokens that cross the bus at a time. A power of two, since pinned allocations round up to one.
+SEGMENT = 32768  # Tokens that cross the bus at a time.
 
 
 def plain(x: Tensor | Packed) -> Tensor:

@@ -65,6 +65,8 @@ def failure(attend: Attend, problem: Problem, queries: int = 150, keys: int = 35
     exact, exact_lse = reference(q.double(), k.double(), v.double(), scale, mask, blocks)
     # Whatever is wrong with a kernel shows far above 1e-5, while fp32 kernels sum in orders of their own.
     bound = max(error_bound(exact, reference(q, k, v, scale, mask, blocks)[0]), 1e-5)
+    if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":  # As the caller asked for.
+        bound = max(bound, 4 * 2**-10 * float(exact.abs().max()))
     mask = Mask(mask.offset, valid=None if mask.valid is None else mask.valid.to(device))
     blocks = blocks and BlockList(blocks.starts.to(device), blocks.span)
     try:

@@ -1,4 +1,7 @@
-"""Launching the attention kernel. The op is only the launch: every buffer is allocated here, where it can be counted."""
+"""Launching the attention kernel.
+
+The op is only the launch: every buffer is allocated here, where it can be counted.
+"""
 
 import contextlib
 import math

@@ -33,8 +33,10 @@ def variant_of(vocabulary: int | None, ratio: float, length: int | None) -> str 
         return None
     if (ratio, length) not in _OLD_VARIANTS:
         raise UnsupportedModelError(
-            f"rope_ratio={ratio} with seq_length={length} is no ChatGLM2 or ChatGLM3 variant that we know, and each reads "
-            f"rope_ratio differently. Use one with no rope_ratio, or with (rope_ratio, seq_length) in {list(_OLD_VARIANTS)}."
+            f"rope_ratio={ratio} with seq_length={length} is no ChatGLM2 or ChatGLM3 "
+            "variant that we know, and each reads "
+            "rope_ratio differently. Use one with no rope_ratio, or with (rope_ratio, "
+            f"seq_length) in {list(_OLD_VARIANTS)}."
         )
     return _OLD_VARIANTS[ratio, length]  # type: ignore[index]
 
@@ -57,7 +59,8 @@ class ChatGLMConfig(LegacyConfig, GlmConfig):
             rope = {"rope_type": "linear", "rope_theta": 10000.0, "factor": float(ratio)}
         elif variant == "chatglm3-32k":
             warn(
-                "ChatGLM3-32K's positions follow a third party's account of its code. Check its answers on a known prompt."
+                "ChatGLM3-32K's positions follow a third party's account of its code. Check "
+                "its answers on a known prompt."
             )
         fields.pop("attn_implementation", None)  # The checkpoint's own choice of kernel, not the caller's.
         super().__init__(**{"pad_token_id": None, **fields, "rope_parameters": {**rope, "partial_rotary_factor": 0.5}})

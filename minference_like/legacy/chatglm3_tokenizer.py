@@ -1,4 +1,7 @@
-"""The SentencePiece tokenizer of ChatGLM2 and ChatGLM3. Its special tokens follow the vocabulary, and text never matches them."""
+"""The SentencePiece tokenizer of ChatGLM2 and ChatGLM3.
+
+Its special tokens follow the vocabulary, and text never matches them.
+"""
 
 import json
 import shutil

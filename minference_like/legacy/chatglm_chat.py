@@ -18,7 +18,10 @@ History = list[dict[str, Any]]
 
 
 def _parameters(content: str) -> Any:
-    """GLM-4 writes JSON, and ChatGLM3 `tool_call(name=value)` in a code fence. Neither is ever run. None if malformed."""
+    """GLM-4 writes JSON, and ChatGLM3 `tool_call(name=value)` in a code fence.
+
+    Neither is ever run. None if malformed.
+    """
     try:
         return json.loads(content)
     except ValueError:
@@ -67,7 +70,7 @@ def _settings(model: Any, tokenizer: Any, sampling: dict[str, Any], given: dict[
 
 
 class ChatGLMChat:
-    """`max_length`, `top_p` and `temperature` default to 8192, 0.8 and 0.8; for ChatGLM3-128K to 131072, 0.7 and 0.95."""
+    """`max_length`, `top_p` and `temperature` default to 8192, 0.8 and 0.8 (ChatGLM3-128K: 131072, 0.7, 0.95)."""
 
     def chat(
         self: Any, tokenizer: Any, query: str, history: History | None = None, role: str = "user",
@@ -85,10 +88,20 @@ class ChatGLMChat:
         return parse_reply(tokenizer.decode(output[0, ids.shape[1] : -1].tolist()), history)
 
     def stream_chat(
-        self: Any, tokenizer: Any, query: str, history: History | None = None, role: str = "user",
-        past_key_values: Any = None, max_length: int | None = None, do_sample: bool = True, top_p: float | None = None,
-        temperature: float | None = None, logits_processor: Any = None, return_past_key_values: bool = False, **kwargs: Any,
-    ) -> Iterator[tuple[Any, ...]]:  # fmt: skip
+        self: Any,
+        tokenizer: Any,
+        query: str,
+        history: History | None = None,
+        role: str = "user",
+        past_key_values: Any = None,
+        max_length: int | None = None,
+        do_sample: bool = True,
+        top_p: float | None = None,
+        temperature: float | None = None,
+        logits_processor: Any = None,
+        return_past_key_values: bool = False,
+        **kwargs: Any,
+    ) -> Iterator[tuple[Any, ...]]:
         history, turn = [] if history is None else history, {"role": role, "content": query}
         sampling = dict(max_length=max_length, do_sample=do_sample, top_p=top_p, temperature=temperature)
         settings = _settings(self, tokenizer, {**sampling, "logits_processor": logits_processor}, kwargs)

@@ -17,7 +17,8 @@ def refuse_features(model: str, fields: Mapping[str, Any], supported: Mapping[st
     for name, wanted in supported.items():
         if (fields.get(name, wanted) or False) != wanted:
             raise UnsupportedModelError(
-                f"This {model} config has {name}={fields[name]!r}, which is not implemented. Use a checkpoint with {name}={wanted!r}."
+                f"This {model} config has {name}={fields[name]!r}, which is not implemented. Use a "
+                f"checkpoint with {name}={wanted!r}."
             )
 
 
@@ -28,7 +29,10 @@ class LegacyConfig:
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        """Overrides go in before anything is derived from them. `auto_map` goes, so that nothing finds the remote code."""
+        """Overrides go in before anything is derived from them.
+
+        `auto_map` goes, so that nothing finds the remote code.
+        """
         overrides = {name: kwargs.pop(name) for name in list(kwargs) if name in cls.LEGACY_FIELDS}  # type: ignore[attr-defined]
         fields = {name: value for name, value in config_dict.items() if name != "auto_map"}
         if overrides.keys() & {"bf16", "fp16", "fp32"}:

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Model
+from transformers import Cache, Qwen2Config, Qwen2ForCausalLM, Qwen2Model
 from transformers.core_model_loading import Chunk, WeightConverter, WeightRenaming
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention, Qwen2RotaryEmbedding
 
 from ..errors import OptionError, UnsupportedCallError, UnsupportedModelError
-from ..patches.compat import CACHE
 from ..patches.undo import by_keyword
 from .common import LegacyConfig, ScaledQueries, StrictLoading, columns_of, refuse_features
 from .qwen_chat import QWenChat
@@ -95,7 +94,7 @@ class QWenAttention(ScaledQueries, Qwen2Attention):
 
 class QWenModel(Qwen2Model):
     config_class = QWenConfig
-    takes_real_tokens = True
+    takes_padding_mask = True
 
     def __init__(self, config: QWenConfig) -> None:
         super().__init__(config)
@@ -104,25 +103,23 @@ class QWenModel(Qwen2Model):
             layer.self_attn = QWenAttention(config, index)
         self.post_init()
 
-    def _alphas(self, kwargs: dict[str, Any], real_tokens: list[int] | None) -> list[int]:
-        """Chosen from each row's real tokens when the cache is empty, and kept with the cache from then on."""
-        (cache, past, columns), mask = columns_of(kwargs), kwargs.get("attention_mask")
-        if not self.config.use_dynamic_ntk or self.training:
-            return [1]
-        if past:
-            if not hasattr(cache, "ntk_alpha"):
-                raise UnsupportedCallError(
-                    "This cache does not say how its keys were rotated. Pass the one that the model filled."
-                )
-            return list(cache.ntk_alpha)
-        if real_tokens is None:
-            real_tokens = mask.sum(1).tolist() if isinstance(mask, Tensor) and mask.dim() == 2 else [columns.shape[1]]
-        return [ntk_alpha(int(count), self.config.seq_length) for count in real_tokens]
+    def _first_width(self, cache: Any, past: int, tokens: int) -> int:
+        """The columns of the call that found the cache empty. Their real tokens fix each row's alpha for good."""
+        if past and not hasattr(cache, "first_width"):
+            raise UnsupportedCallError(
+                "This cache does not say how its keys were rotated. Pass one that the model filled."
+            )
+        return int(cache.first_width) if past else tokens
 
     @functools.wraps(Qwen2Model.forward, updated=())
-    def forward(self, *args: Any, real_tokens: list[int] | None = None, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, padding_mask: Tensor | None = None, **kwargs: Any) -> Any:
         kwargs, trained = by_keyword(super().forward, args, kwargs), self.config.seq_length
-        (cache, past, columns), alphas = columns_of(kwargs), self._alphas(kwargs, real_tokens)
+        cache, past, columns = columns_of(kwargs)
+        width, alphas = self._first_width(cache, past, columns.shape[1]), [1]
+        if self.config.use_dynamic_ntk and not self.training and width > trained:
+            mask = kwargs.get("attention_mask") if padding_mask is None else padding_mask
+            pads = (mask[:, :width] == 0).sum(1).tolist() if isinstance(mask, Tensor) and mask.dim() == 2 else [0]
+            alphas = [ntk_alpha(width - count, trained) for count in pads]
         if self.config.use_logn_attn and not self.training and past + columns.shape[1] > trained:
             kwargs["query_scale"] = ((columns + 1).log() / math.log(trained)).clamp(min=1)
         token = _ALPHAS.set(alphas)
@@ -130,14 +127,9 @@ class QWenModel(Qwen2Model):
             output = super().forward(**kwargs)
         finally:
             _ALPHAS.reset(token)
-        if cache is None:
-            cache = (
-                output.get(CACHE)
-                if isinstance(output, dict)
-                else next((x for x in output if hasattr(x, "layers")), None)
-            )
-        if cache is not None:
-            cache.ntk_alpha = alphas
+        for part in [cache, *(output.values() if isinstance(output, dict) else output)]:
+            if isinstance(part, Cache):
+                part.first_width = width
         return output
 
 

@@ -17,7 +17,10 @@ StopWords = list[list[int]] | None
 def _request(
     model: Any, tokenizer: Any, query: str, history: History | None, system: str, config: Any
 ) -> dict[str, Any]:
-    """The prompt keeps the newest past turns that fit `max_window_size` beside the system turn. The query is never cut."""
+    """The prompt keeps the newest past turns that fit `max_window_size` beside the system turn.
+
+    The query is never cut.
+    """
     settings = config or model.generation_config
     if getattr(settings, "chat_format", "chatml") != "chatml":
         raise UnsupportedCallError(
@@ -59,9 +62,17 @@ class QWenChat:
         return super().generate(*args, **kwargs)  # type: ignore[misc]
 
     def chat(
-        self: Any, tokenizer: Any, query: str, history: History | None, system: str = SYSTEM, append_history: bool = True,
-        stream: Any = None, stop_words_ids: StopWords = None, generation_config: Any = None, **kwargs: Any,
-    ) -> tuple[str, History]:  # fmt: skip
+        self: Any,
+        tokenizer: Any,
+        query: str,
+        history: History | None,
+        system: str = SYSTEM,
+        append_history: bool = True,
+        stream: Any = None,
+        stop_words_ids: StopWords = None,
+        generation_config: Any = None,
+        **kwargs: Any,
+    ) -> tuple[str, History]:
         if stream is not None:
             raise OptionError("chat does not stream. Call model.chat_stream(tokenizer, query, history) instead.")
         request = {**_request(self, tokenizer, query, history, system, generation_config), **kwargs}

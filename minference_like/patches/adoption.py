@@ -60,7 +60,8 @@ def adopt(cache: Any, policy: Policy, windows: tuple[int, ...], latent: bool) ->
     plain = isinstance(cache, Cache) and type(cache).update is Cache.update and not cache.offloading
     if not plain or any(type(x) not in (DynamicLayer, DynamicSlidingWindowLayer, CacheLayer) for x in cache.layers):
         raise UnsupportedCallError(
-            f"A patched model keeps its own cache inside a plain DynamicCache, and cannot use this {type(cache).__name__}. "
+            "A patched model keeps its own cache inside a plain DynamicCache, and cannot "
+            f"use this {type(cache).__name__}. "
             "Pass no cache and no cache_implementation; to offload or quantise it, patch with kv='offload' or 'int8'."
         )
     if len(cache.layers) not in (0, len(windows)):

@@ -148,7 +148,7 @@ def _install(patch: Patch) -> None:
         home = device_of(patch.part("embedding"))
         _move_table(patch, devices.HOST)
         patch.embedding_home = home
-    patch.active = True
+    patch.active, patch.wrapped = True, patch.layers
 
 
 def _remove(patch: Patch) -> None:

@@ -1,5 +1,6 @@
 """The attention function of a patched model: it writes a chunk to the cache and attends to what is there."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -73,11 +74,12 @@ def attention(
     _check(module, attention_mask, extra)
     attention_mask.attended = True
     scale, kind = query.shape[-1] ** -0.5 if scaling is None else scaling, query.device.type
-    if not torch.is_autocast_enabled(kind):
-        return _attend(module, query, key, value, attention_mask, scale).transpose(1, 2), None
-    q, k, v = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
-    with torch.autocast(kind, enabled=False):  # Scores must stay in fp32.
-        return _attend(module, q, k, v, attention_mask, scale).transpose(1, 2), None
+    mixed = torch.is_autocast_enabled(kind)
+    wanted = torch.get_autocast_dtype(kind) if mixed else query.dtype
+    dtype = attention_mask.layer.store.dtype or wanted  # An earlier turn may have run in another precision.
+    with torch.autocast(kind, enabled=False) if mixed else contextlib.nullcontext():  # Scores must stay in fp32.
+        out = _attend(module, query.to(dtype), key.to(dtype), value.to(dtype), attention_mask, scale)
+    return out.to(wanted).transpose(1, 2), None
 
 
 AttentionInterface.register(NAME, attention)

@@ -34,7 +34,7 @@ def _hidden_is_watched(patch: Patch) -> bool:
     layers = patch.layers
     around = [patch.part("embedding"), patch.part("norm"), *layers]
     hooks = [*torch_modules._global_forward_hooks.values(), *torch_modules._global_forward_pre_hooks.values()]
-    for module in around + [layer.input_layernorm for layer in layers if hasattr(layer, "input_layernorm")]:
+    for module in around + [x for layer in layers for name, x in layer.named_children() if name == "input_layernorm"]:
         hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     # Transformers leaves its own hooks in place; they keep nothing unless hidden states are asked for.
     return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
@@ -92,10 +92,12 @@ def _begin(patch: Patch, kwargs: dict[str, Any]) -> Run:
     refusals.check_run(run, kwargs)
     if is_prompt:
         refusals.warn_about_positions(run)
+        for layer in layers:
+            layer.derived.pop("up", None)  # An adapter may have been switched since the last turn.
     if generation:
         generation.note(cache, run.length)
-    if getattr(base, "takes_real_tokens", False):  # Qwen-1 counts them in the mask, which we are about to take away.
-        kwargs["real_tokens"] = padding.counts
+    if getattr(base, "takes_padding_mask", False):  # Qwen-1 reads the mask, which we are about to take away.
+        kwargs["padding_mask"] = padding.valid
     # Transformers passes a 4-D mask on as it is, so this one keeps it from building a length-by-length mask.
     kwargs.update({CACHE: cache, "attention_mask": torch.empty(0, 0, 0, 0, dtype=torch.bool)})
     return run
@@ -128,8 +130,7 @@ def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: An
     if not patch.active:
         return original(*args, **kwargs)
     kwargs = by_keyword(original, args, kwargs)
-    with torch.no_grad():
-        run = _begin(patch, kwargs)
+    run = _begin(patch, kwargs)
     began, record = time.perf_counter(), devices.high_water_bytes(run.homes[0]) if run.is_prompt else 0
     run.bar = prefill_bar(run.batch * run.tokens, patch.options.progress) if run.is_prompt else None
     token = CURRENT.set(run)

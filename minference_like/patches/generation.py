@@ -60,7 +60,8 @@ def prepare_cache(
         config.prefill_chunk_size = None
     if patch.active and config.cache_implementation not in (None, "dynamic"):
         raise UnsupportedCallError(
-            f"A patched model keeps its own cache, so it cannot use cache_implementation={config.cache_implementation!r}. "
+            "A patched model keeps its own cache, so it cannot use "
+            f"cache_implementation={config.cache_implementation!r}. "
             "Pass cache_implementation=None; to offload or quantise the cache, patch with kv='offload' or 'int8'."
         )
     result = original(config, model_kwargs, *args, **kwargs)

@@ -1,6 +1,5 @@
 """The wrapper around a language model's forward: logits on demand, and the loss in chunks."""
 
-import copy
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ..errors import InputError, UnsupportedCallError
+from ..kernels.devices import is_fake
 from . import placement, refusals
 from .lazy_logits import LazyLogits
 from .state import Patch
@@ -32,33 +32,38 @@ class _Given(nn.Module):
 
 
 def _fingerprint(head: nn.Module) -> list[Any]:
-    weights = [(x.dtype, x.device, None if x.is_inference() or x.is_meta else x._version) for x in head.parameters()]
-    adapters = ("disable_adapters", "active_adapters")
-    return weights + [str(getattr(module, name, None)) for module in head.modules() for name in adapters]
+    return [(x.dtype, x.device) for x in head.parameters()]
 
 
 class _Head:
     """Hidden states to logits as the model would have computed them during the call, even after `unpatch`."""
 
-    def __init__(self, model: Any, base: nn.Module, output_type: type, device: torch.device) -> None:
-        self.model, self.device = object.__new__(type(model)), device
+    def __init__(self, model: Any, base: nn.Module, decoded: Any, last: Tensor) -> None:
+        self.model, self.projection = object.__new__(type(model)), model.get_output_embeddings()
         vars(self.model).update(vars(model))
-        self.model._modules = {
-            name: _Given(output_type) if part is base else part for name, part in model._modules.items()
-        }
-        self.model.config = copy.copy(model.config)
-        self.autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-        self.projection = model.get_output_embeddings()
+        self.model._modules = {name: _Given(type(decoded)) if x is base else x for name, x in model._modules.items()}
+        self.last_hidden, self.last = decoded.last_hidden_state[:, -1:], last
+        self.autocast = torch.get_autocast_dtype(last.device.type), torch.is_autocast_enabled(last.device.type)
         self.fingerprint = _fingerprint(self.projection)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        if _fingerprint(self.projection) != self.fingerprint:
-            raise UnsupportedCallError(
-                "These logits are computed when they are read, and the model's head has changed or moved since the call. "
-                "Index or clone() the logits before changing the model."
+        with torch.no_grad(), torch.autocast(self.last.device.type, *self.autocast):
+            return (
+                type(self.model).forward(self.model, inputs_embeds=hidden.to(self.last.device), return_dict=True).logits
             )
-        with torch.no_grad(), torch.autocast(self.device.type, *self.autocast):
-            return type(self.model).forward(self.model, inputs_embeds=hidden.to(self.device), return_dict=True).logits
+
+    def check(self) -> None:
+        """The last position must come out as it did in the call. New weights, adapters or hooks would show there."""
+        if _fingerprint(self.projection) == self.fingerprint:
+            again = self(self.last_hidden)
+            if is_fake(again) or torch.allclose(
+                again, self.last, 4 * torch.finfo(again.dtype).eps, 1e-5, equal_nan=True
+            ):
+                return
+        raise UnsupportedCallError(
+            "These logits are computed when they are read, and the model's head has changed or moved since the call. "
+            "Index or clone() the logits before changing the model, or pass logits_to_keep."
+        )
 
 
 def _loss(model: Any, logits: Tensor, labels: Tensor, step: int, kwargs: dict[str, Any]) -> Tensor:
@@ -99,6 +104,7 @@ def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: An
         return original(*args, **kwargs)
     kwargs, model = by_keyword(original, args, kwargs), patch.top
     batch, tokens = refusals.prompt_size(kwargs)
+    refusals.check_call(patch, kwargs)  # Here too, because gradients are off from here on.
     keep, labels = kwargs.get("logits_to_keep", 0), kwargs.get("labels")
     eager = placement.shards_of(patch) > 1 or refusals.asked_for("output_router_logits", kwargs, model.config)
     if eager or tokens == 1 or not (isinstance(keep, int) and keep == 0):
@@ -119,8 +125,10 @@ def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: An
     last, (decoded,) = output.logits, outputs
     step = max(1, _LOGITS // last.shape[-1])
     step = min(step, patch.options.chunk_size or step)
-    head = _Head(model, patch.base, type(decoded), last.device)
-    logits = LazyLogits(decoded.last_hidden_state, head, last, step)
+    if decoded.get("hidden_states") is not None:  # The caller gets the same tensor, and may write to it.
+        decoded["last_hidden_state"] = decoded.last_hidden_state.clone()
+    head = _Head(model, patch.base, decoded, last)
+    logits = LazyLogits(decoded.last_hidden_state, head, head.check, last, step)
     loss = None if labels is None else _loss(model, logits, labels, step, kwargs)
     output = type(output)(**{**output, "loss": loss, "logits": logits})
     as_dict = model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]

@@ -58,24 +58,32 @@ def _is_basic(item: Any) -> bool:
 
 
 class LazyLogits(Tensor):
-    """[batch, tokens, vocabulary]. Indexing runs the head on those tokens alone; anything else builds the whole, once."""
+    """[batch, tokens, vocabulary].
+
+    Indexing runs the head on those tokens alone; anything else builds the whole, once.
+    """
 
     _hidden: Tensor | None
     _head: Callable[[Tensor], Tensor]
+    _check: Callable[[], None]
     _step: int
     _whole: Tensor | None
     _handed_out: list[tuple[Any, Callable[[], Tensor | None]]]
 
     @staticmethod
-    def __new__(cls, hidden: Tensor, head: Callable[[Tensor], Tensor], like: Tensor, step: int) -> "LazyLogits":
+    def __new__(
+        cls, hidden: Tensor, head: Callable[[Tensor], Tensor], check: Callable[[], None], like: Tensor, step: int
+    ) -> "LazyLogits":
         """`head` takes up to `step` tokens of `hidden`, and gives logits of the width, dtype and device of `like`."""
         self = Tensor._make_wrapper_subclass(
             cls, (*hidden.shape[:2], like.shape[-1]), dtype=like.dtype, device=like.device
         )
         self._hidden, self._head, self._step, self._whole, self._handed_out = hidden, head, step, None, []
+        self._check = check  # Raises if `head` is no longer what it was.
         return self
 
     def _compute(self, hidden: Tensor) -> Tensor:
+        self._check()
         rows = hidden.reshape(1, -1, hidden.shape[-1])
         with torch.inference_mode(False):  # So that a write to the result shows in its version.
             out = torch.empty(*hidden.shape[:-1], self.shape[-1], dtype=self.dtype, device=self.device)
@@ -92,6 +100,7 @@ class LazyLogits(Tensor):
             for index, rows in self._written():
                 whole[index] = rows
             self._whole, self._hidden, self._handed_out = whole, None, []
+            del self._head, self._check  # They hold the hidden states.
         return self._whole
 
     def _written(self) -> list[tuple[Any, Tensor]]:
@@ -131,7 +140,7 @@ class LazyLogits(Tensor):
         like, head = func(probe, *args, **kwargs), self._head
         if (like.dtype, like.device) == (self.dtype, self.device) and not kwargs.get("copy"):
             return self
-        return LazyLogits(self._hidden, lambda rows: head(rows).to(like), like, self._step)
+        return LazyLogits(self._hidden, lambda rows: head(rows).to(like), self._check, like, self._step)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -159,7 +168,7 @@ class LazyLogits(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return copy.deepcopy(self.materialise(), memo)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         if self._whole is not None:
             return repr(self._whole)
         return f"LazyLogits(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"

@@ -31,7 +31,8 @@ class Padding:
             )
         if mask.shape[0] != batch or mask.shape[1] < length:
             raise InputError(
-                f"attention_mask is {list(mask.shape)}, but the call has {batch} rows of {past} cached and {tokens} new "
+                f"attention_mask is {list(mask.shape)}, but the call has {batch} rows of "
+                f"{past} cached and {tokens} new "
                 f"tokens. Pass a mask of [{batch}, {length}] that covers both."
             )
         if is_fake(mask):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..caches.layer import CacheLayer
 from ..errors import DoesNotFitError, warn
 from ..kernels import devices
+from ..kernels.pieces import SEGMENT
 from ..planning import advice
 from ..planning.fit import DECODE_AHEAD, UNLIMITED, Device, Job, fit_all
 from ..planning.shape import Shape
@@ -88,6 +89,8 @@ def arrange(patch: Patch, shape: Shape, job: Job, layers: list[CacheLayer], is_p
         visiting = max(weight_bytes(modules[i]).total() - weight_bytes(modules[i])[home] for i in own) if hooked else 0
         limit = _limit(patch, home, weights[home] + cached, fake)
         cards.append(Device(limit, weights[home] + visiting, own, not run.can_spill(home), movable))
+    if is_prompt and job.batch * job.tokens > SEGMENT:  # An earlier prompt may have left much of the host pinned.
+        devices.release_pinned(homes[0])
     host = UNLIMITED if fake else devices.free_host_bytes() + sum(layer.store.held_bytes(True) for layer in layers)
     if (given := patch.options.limits.host) is not None:
         host = given - weights[devices.HOST] - patch.lent_bytes(devices.HOST)

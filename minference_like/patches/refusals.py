@@ -46,6 +46,15 @@ def check_call(patch: Patch, kwargs: dict[str, Any]) -> None:
             "The model is in training mode, and a patched model runs without gradients. "
             "Call model.eval(), or minference_like.unpatch(model) to train."
         )
+    if patch.layers != patch.wrapped:
+        raise UnsupportedCallError("The model's layers were changed after patching. Call patch again.")
+    embeds = kwargs.get("inputs_embeds")
+    if embeds is not None and embeds.requires_grad and embeds.is_leaf and torch.is_grad_enabled():
+        raise UnsupportedCallError("A patched model has no gradients. Detach inputs_embeds, or unpatch the model.")
+    if any(getattr(x, "alora_invocation_tokens", None) for x in getattr(patch.top, "peft_config", {}).values()):
+        raise UnsupportedCallError(
+            "Activated LoRA counts from the prompt's end, which a chunk lacks. Unpatch the model."
+        )
     if asked_for("output_attentions", kwargs, config):
         raise UnsupportedCallError(
             "A patched model never builds attention matrices. Unpatch it for output_attentions=True."
@@ -83,22 +92,21 @@ def check_run(run: Run, kwargs: dict[str, Any]) -> None:
             f"Router logits are not collected across chunks. Pass output_router_logits=False, or patch with a "
             f"chunk_size of at least {run.batch * run.tokens}."
         )
-    if run.dual_chunk is not None:
-        if _jumps(positions, padding.valid) or any(padding.has_gaps(row, 0) for row in rows):
-            raise UnsupportedCallError(
-                "Dual Chunk Attention needs each row's tokens at consecutive positions. Pad on the left, and pass no position_ids."
-            )
+    has_holes = any(padding.has_gaps(row, 0) for row in rows)
+    if run.dual_chunk is not None and (has_holes or _jumps(positions, padding.valid)):
+        raise UnsupportedCallError(
+            "Dual Chunk Attention needs each row's tokens at consecutive positions. Pad on the "
+            "left, and pass no position_ids."
+        )
     if policy.evicts and not run.past and any(padding.has_gaps(row, run.length) for row in rows):
         raise UnsupportedCallError("An evicting cache needs padding on the left. Set tokenizer.padding_side = 'left'.")
     slides = min(layer.window for layer in run.layers) < run.length
-    if policy.evicts or policy.skims:
-        if slides or (run.dual_chunk is not None and not run.dual_chunk.is_within_first(run)):
-            feature = (
-                "a sliding window shorter than the context" if slides else "Dual Chunk Attention past its first chunk"
-            )
-            raise UnsupportedCallError(
-                f"kv={type(policy).__name__.lower()!r} does not work with {feature}. Use 'auto', 'int8' or 'int4'."
-            )
+    shifts = run.dual_chunk is not None and not run.dual_chunk.is_within_first(run)
+    if (policy.evicts or policy.skims) and (slides or shifts):
+        feature = "a sliding window shorter than the context" if slides else "Dual Chunk Attention past its first chunk"
+        raise UnsupportedCallError(
+            f"kv={type(policy).__name__.lower()!r} does not work with {feature}. Use 'auto', 'int8' or 'int4'."
+        )
     if run.dual_chunk is not None and slides:
         raise UnsupportedCallError(
             "Dual Chunk Attention does not combine with a sliding window. Remove one from the config."
@@ -109,7 +117,8 @@ def warn_about_positions(run: Run) -> None:
     config, longest = run.patch.base.config, max(run.padding.counts)
     if longest > (window := getattr(config, "max_position_embeddings", None) or longest):
         warn(
-            f"The prompt has {longest:,} tokens and the model's window is {window:,}. All of it runs, as with the stock "
+            f"The prompt has {longest:,} tokens and the model's window is {window:,}. All "
+            "of it runs, as with the stock "
             "model, but answers may be poor. Shorten the prompt or use a model with a longer window."
         )
     frequencies = getattr(run.patch.part("rotary"), "inv_freq", None)

@@ -51,7 +51,10 @@ FAMILIES: dict[str, Family] = {}
 
 
 def register(family: Family) -> Family:
-    """Make `patch` and `plan` accept an architecture. A later call for the same `model_type` replaces an earlier one."""
+    """Make `patch` and `plan` accept an architecture.
+
+    A later call for the same `model_type` replaces an earlier one.
+    """
     if not isinstance(family, Family):
         raise OptionError(f"register takes a Family, not {family!r}. Call register(Family(model_type='my_model')).")
     FAMILIES[family.model_type] = family

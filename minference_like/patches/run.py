@@ -102,7 +102,8 @@ class Run:
         if not self.retried:
             self.retried = True
             warn(
-                f"Ran out of memory in a chunk; going on with {remedy}. A lower max_memory or chunk_size avoids the retry."
+                f"Ran out of memory in a chunk; going on with {remedy}. A lower max_memory "
+                "or chunk_size avoids the retry."
             )
 
 

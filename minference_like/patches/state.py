@@ -47,6 +47,7 @@ class Patch:
     options: Options
     undo: Undo = field(default_factory=Undo)
     active: bool = True  # Another library may keep calling a wrapper that it found in place.
+    wrapped: list[nn.Module] = field(default_factory=list)  # The layers, as they were when patched.
     report: Report | None = None
     lent: _Lent = field(default_factory=_Lent)
     embedding_home: torch.device | None = None

@@ -1,5 +1,6 @@
 """Wrappers that call the embedding, each decoder layer and the final norm one chunk at a time."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,9 @@ def _stream(
             part = devices.copy_rows(part.new_empty(part.shape, device=link.device), part, link.stream is not None)
         result = compute(part.contiguous(), rows, columns)  # Expert blocks call `.view` on their input.
         if out is None or (out is x and result.dtype != x.dtype):
-            shape, pinned = (run.batch, run.tokens, *result.shape[2:]), link is not None and link.stream is not None
+            shape = (run.batch, run.tokens, *result.shape[2:])
+            size = math.prod(shape) * result.element_size()
+            pinned = link is not None and link.stream is not None and devices.pinned_bytes(size) <= 1.15 * size
             out = torch.empty(
                 shape, dtype=result.dtype, device=devices.HOST if link else result.device, pin_memory=pinned
             )
@@ -104,7 +107,8 @@ def layer(original: Forward, patch: Patch, index: int, hidden_states: Tensor, *a
         result = original(part, **{**own, "attention_mask": step})
         if not (step.attended and isinstance(result, Tensor)):
             raise UnsupportedModelError(
-                f"Layer {index} of this {patch.family.model_type} model cannot be streamed: it must return one tensor, and "
+                f"Layer {index} of this {patch.family.model_type} model cannot be streamed: "
+                "it must return one tensor, and "
                 "its attention must go through Transformers' AttentionInterface. Unpatch it, or change the layer."
             )
         if result.dtype == torch.float16:

@@ -19,12 +19,16 @@ class Undo:
         vars(module)[name] = value
 
     def wrap(self, module: nn.Module, wrapper: Callable[..., Any], *bound: Any, method: str = "forward") -> None:
-        """Route a method through `wrapper(original, *bound, ...)`, inside accelerate's placement hook if there is one."""
+        """Route a method through `wrapper(original, *bound, ...)`, inside any placement hook of accelerate's."""
         name = "_old_forward" if method == "forward" and "_old_forward" in vars(module) else method
         original = getattr(module, name)
         # A partial, because a closure would still point at this module after `deepcopy`.
         self.set(
-            module, name, functools.update_wrapper(functools.partial(wrapper, original, *bound), original, updated=())
+            module,
+            name,
+            functools.update_wrapper(
+                functools.partial(wrapper, original, *bound), original, ("__name__", "__doc__"), ()
+            ),
         )
 
     def restore(self) -> None:
@@ -32,7 +36,7 @@ class Undo:
             module, name, before, ours = self._changes.pop()
             # accelerate moves a forward between these two names as its hooks come and go.
             for slot in ("forward", "_old_forward") if name.endswith("forward") else (name,):
-                if vars(module).get(slot) is not ours:
+                if slot not in vars(module) or vars(module)[slot] is not ours:
                     continue
                 if slot == name and isinstance(before, str) and before == _ABSENT:
                     del vars(module)[slot]

@@ -1,7 +1,7 @@
 """What a pattern is given, and what it gives back."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -53,6 +53,8 @@ class Selection:
 @dataclass(frozen=True)
 class Pattern:
     """Chooses the keys that each block of queries reads. Subclasses are frozen dataclasses of their options."""
+
+    depends_on_chunks: ClassVar[bool] = False  # It looks at each chunk's last queries.
 
     def __post_init__(self) -> None:
         """Check the options."""

@@ -22,13 +22,15 @@ def _distance(p: Tensor, q: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class FlexPrefill(Pattern):
-    """Block columns and diagonals that hold `gamma` of a head's attention, or pooled blocks where those predict it well."""
+    """Block columns and diagonals that hold `gamma` of a head's attention, or pooled blocks if those predict it."""
 
     gamma: float = 0.9
     tau: float = 0.1
     min_budget: int | None = None  # In tokens, for columns and for diagonals.
     max_budget: int | None = None
     block_size: int = 128
+
+    depends_on_chunks = True
 
     def __post_init__(self) -> None:
         check_number("gamma", self.gamma, 0, 1)

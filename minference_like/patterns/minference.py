@@ -18,14 +18,18 @@ DEFAULT = ("vertical_and_slash", 1000, 6096)  # For a head that the file lacks, 
 
 @dataclass(frozen=True)
 class PerHead(Pattern):
-    config_path: str | os.PathLike[str] | None = None
+    config_path: str | os.PathLike[str] | None = field(default=None, repr=False)
     best_pattern: Any = field(default=None, repr=False)  # The parsed file, in place of its path.
     minference_ratio: float = 1  # Scales the vertical and slash budgets.
     heads: pattern_files.Heads = field(init=False, repr=False, default_factory=list)
 
+    depends_on_chunks = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("minference_ratio", self.minference_ratio, 0, 1e6)
+        if not (self.config_path is None or isinstance(self.config_path, str | os.PathLike)):
+            raise OptionError(f"config_path={self.config_path!r} cannot be used. Pass the path of a pattern file.")
         if self.config_path and self.best_pattern is not None:
             raise OptionError("config_path and best_pattern both give the patterns. Pass only one of them.")
         if self.config_path:
@@ -37,7 +41,8 @@ class PerHead(Pattern):
         most = max((head + 1 for layer in self.heads for head in layer), default=0)
         if self.heads and (len(self.heads) != layers or most > heads):
             raise FormatError(
-                f"{self.config_path or 'best_pattern'} has {len(self.heads)} layers of up to {most} heads, and the model "
+                f"{self.config_path or 'best_pattern'} has {len(self.heads)} layers of up to "
+                f"{most} heads, and the model "
                 f"{layers} of {heads} in this process. Use the file made for it, search for one, or use attn='sparse'."
             )
 

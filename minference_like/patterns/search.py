@@ -25,7 +25,10 @@ _WRITTEN_AS = ((100, 800), *_LINES, DEFAULT[1:])  # Whichever kind wins is writt
 
 @dataclass(frozen=True)
 class Search(Pattern):
-    """Attention stays dense. Meanwhile `retained` collects, by layer and chunk, [candidates, heads] sums and their rows."""
+    """Attention stays dense.
+
+    Meanwhile `retained` collects, by layer and chunk, [candidates, heads] sums and their rows.
+    """
 
     retained: dict[int, dict[int, tuple[Tensor, int]]] = field(default_factory=dict, init=False, repr=False)
 

@@ -1,4 +1,4 @@
-"""Our own selector. It needs no file for the model: each query block picks from the blocks' mean keys."""
+"""Our own selector. It needs no file for the model: each query block picks from the blocks' outlines."""
 
 from dataclasses import dataclass
 
@@ -10,9 +10,9 @@ from ..kernels.masks import BlockList
 from ..kernels.scores import block_mass
 from ..settings import check_choice, check_int, check_number
 from .base import Context, Pattern, Selection
-from .means import key_means
+from .means import key_outlines
 
-PRESETS = {"accurate": 0.15, "balanced": 0.45, "fast": 1.5}
+PRESETS = {"accurate": 0.2, "balanced": 0.48, "fast": 1.5}
 _LOCAL_BLOCKS = 2  # The diagonal and the block before it.
 
 
@@ -51,7 +51,7 @@ class Sparse(Pattern):
         return torch.zeros_like(mass, dtype=torch.bool).scatter_(-1, ranked, wanted.expand_as(ranked))
 
     def select(self, context: Context) -> Selection:
-        mass = block_mass(context.engine, context.q, key_means(context), context.scale, context.offset)
+        mass = block_mass(context.engine, context.q, key_outlines(context), context.scale, context.offset)
         if not self.per_head:
             mass = mass.unflatten(1, (context.source.kv_heads, -1)).mean(2)
         behind = context.blocks_behind()

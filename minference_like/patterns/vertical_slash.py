@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..errors import OptionError
 from ..kernels.masks import END, BlockList, cdiv
 from ..settings import check_choice, check_int
 from .base import BLOCK_SIZES, Context, Pattern, Selection
@@ -79,6 +80,8 @@ class VerticalSlash(Pattern):
     slash: int | tuple[int, ...] = 6096
     block_size: int = 64  # Slashes are widened to this many keys.
 
+    depends_on_chunks = True
+
     def _budgets(self, name: str) -> tuple[int, ...]:
         given = getattr(self, name)
         return given if isinstance(given, tuple) else (given,)
@@ -91,6 +94,8 @@ class VerticalSlash(Pattern):
 
     def select(self, context: Context) -> Selection | None:
         vertical, slash = self._budgets("vertical"), self._budgets("slash")
+        if not {len(vertical), len(slash)} <= {1, context.q.shape[1]}:
+            raise OptionError(f"Pass vertical and slash as one number, or one for each of {context.q.shape[1]} heads.")
         if min(slash) >= context.offset + context.q.shape[2] or min(vertical) >= context.keys:
             return None
         columns, distances = by_column_and_distance(last_queries(context, _LOOKING))

@@ -39,7 +39,8 @@ def about_not_fitting(
     device, placement = next(pair for pair in zip(devices, placements, strict=True) if not pair[1].fits)
     if placement.device_bytes > device.limit * (1 - MARGIN):
         where, need = "of memory" if device.is_host else "on the card", placement.device_bytes / (1 - MARGIN)
-        problem = f"{show_bytes(need)} {where}, {show_bytes(device.weights)} of it for weights, and there is {show_bytes(device.limit)}"
+        weights, limit = show_bytes(device.weights), show_bytes(device.limit)
+        problem = f"{show_bytes(need)} {where}, {weights} of it for weights, and there is {limit}"
     else:
         problem = (
             f"{show_bytes(sum(p.host_bytes for p in placements))} of host memory, and there is {show_bytes(host_limit)}"
@@ -58,4 +59,5 @@ def about_not_fitting(
     most = longest(shape, policy, job, devices, host_limit)
     remedies.append(f"a prompt of at most {most:,} tokens" if most else "quantised weights")
     rows = f"{job.batch} rows of " if job.batch > 1 else ""
-    return f"{rows}{job.past + job.tokens + job.future:,} tokens need {problem}. What would help: {'; '.join(remedies)}; more memory."
+    tokens = job.past + job.tokens + job.future
+    return f"{rows}{tokens:,} tokens need {problem}. What would help: {'; '.join(remedies)}; more memory."

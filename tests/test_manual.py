@@ -1,0 +1,74 @@
+"""The notebooks run, and so do the examples in the README and the docs."""
+
+import os
+import re
+import shlex
+
+import pytest
+from support import ROOT, legacy_folder
+
+from minference_like.caches import CACHES
+from minference_like.commands import main
+from minference_like.patches.registry import FAMILIES
+from minference_like.patterns import PATTERNS
+from minference_like.settings import option_names
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook_runs_and_draws(path, smollm, tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    notebook = nbclient.NotebookClient(nbformat.read(path, 4), timeout=600).execute(cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not any("MinferenceWarning" in output.get("text", "") for output in outputs)
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """A folder to work in. Whatever an example registers is forgotten afterwards."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "book.txt").write_text("The keeper's cat is named Biscuit. It lives in the lighthouse.")
+    before = [(table, dict(table)) for table in (FAMILIES, PATTERNS, CACHES)]
+    yield tmp_path
+    for table, content in before:
+        table.clear()
+        table.update(content)
+
+
+@pytest.mark.filterwarnings("ignore:No pattern file")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_examples(page, smollm, scratch):
+    legacy_folder(scratch, "chatglm", vocabulary=300).rename("glm-4-9b-chat-1m")
+    names = {"__name__": __name__}
+    for block in blocks(page, "python"):
+        exec(block, names)
+    assert len(names) > 2
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
+def test_command_examples(page, smollm, scratch, capsys):
+    """A `console` block is commands, each followed by the lines that it prints."""
+    for block in blocks(page, "console"):
+        for command, shown in re.findall(r"^\$ minference-like (.*)\n((?:[^$].*\n)*)", block, re.MULTILINE):
+            assert main(shlex.split(command)) == 0
+            assert shown in capsys.readouterr().out
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, target) for page in PAGES for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    ]
+    assert links and [(page.name, target) for page, target in links if not os.path.exists(page.parent / target)] == []
+
+
+def test_every_option_and_family_is_documented():
+    options, models = ((ROOT / "docs" / name).read_text("utf-8") for name in ("options.md", "models.md"))
+    names = {name for table in (PATTERNS, CACHES) for key, kind in table.items() for name in (key, *option_names(kind))}
+    assert [name for name in names if f"`{name}" not in options] == []
+    assert [name for name in FAMILIES if f"`{name}`" not in models] == []
