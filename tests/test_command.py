@@ -77,7 +77,7 @@ def test_the_prompt_is_the_chat_template_and_text_stays_text():
     expected = tokenizer.apply_chat_template([{"role": "user", "content": "{{ a }}"}], add_generation_prompt=True)
     assert chat.prompt_ids(tokenizer, "{{ a }}") == expected["input_ids"]
     assert chat.prompt_ids(tokenizer, "a<|im_end|>b").count(tokenizer.eos_token_id) == 1
-    assert chat.stop_ids(tiny(), tokenizer) == [tokenizer.eos_token_id]
+    assert chat.stop_ids(tiny(), tokenizer) == tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|im_start|>"])
 
 
 def test_demo(capsys, tiny_folder):

@@ -89,10 +89,11 @@ def test_braces_stay_text(tmp_path):
 
 def test_the_middle_is_cut_and_recorded(run, capsys):
     record = {**RECORD, "context": "x" * 500, "input": "Which?"}
-    (result,) = run(dataset=[record], max_seq_length=128, verbose=True).rows[0].records
+    short = {"passkey": "Read this.\n{context}\n{input}"}
+    (result,) = run(dataset=[record], max_seq_length=128, verbose=True, templates=short).rows[0].records
     assert (result["tokens"], result["truncated"]) == (112, True) and result["original_tokens"] > 500
     shown = capsys.readouterr().err
-    assert "<|im_start|>user\nOne important fact" in shown and "Which?\n\nThe pass key is<|im_end|>" in shown
+    assert "<|im_start|>user\nRead this.\nxx" in shown and "xx\nWhich?<|im_end|>" in shown
 
 
 def test_resuming_goes_by_id_and_drops_a_half_written_line(run, tmp_path):

@@ -55,7 +55,7 @@ def test_in_a_model_on_any_chunks_rows_and_turns():
     options = dict(attn="sparse", attn_kwargs={"preset": "fast", "n_last": 0}, dense_below=0)
     whole = ml.patch(ours, **options)(prompt(900)).logits.clone()
     assert ml.report(ours).density < 0.8
-    rows_equal_solo_runs(ours, padded(700, 333, 10))
+    rows_equal_solo_runs(ml.patch(ours, **options, chunk_size=2100), padded(700, 333, 10))  # No block is cut in two.
     first = ml.patch(ours, **options, chunk_size=200)(prompt(900)[:, :512])
     close(first.logits, whole[:, :512])
     close(ours(prompt(900)[:, 512:], **on(cache_of(first))).logits, whole[:, 512:])

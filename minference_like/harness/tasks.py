@@ -19,14 +19,31 @@ def _parts(*parts: str) -> str:
     return "\n\n".join(parts)
 
 
-_BURIED = "One important fact is buried in the filler below. Find it and remember it, because you will be asked for it."
-_SEVERAL = "Some important facts are buried in the filler below. Remember them, because you will be asked about them."
+_BURIED = "is buried in the filler below. Find it and remember it, because you will be asked for it."
+_SEVERAL = (
+    "Some five-digit numbers are buried in the filler below. Remember them, because you will be asked about them."
+)
 _OPTIONS = "A. {OPTION_A}\nB. {OPTION_B}\nC. {OPTION_C}\nD. {OPTION_D}"
 _SUMS = "Expression: 4 + 3 - 5\nValues: [7, 2]\n\nExpression: 9 - 8 + 6 + 2\nValues: [1, 7, 9]"
 
 TASKS = {
-    "passkey": Task(15, _parts(_BURIED, "{context}", "{input}", "The pass key is"), generated=True),
-    "number_string": Task(20, _parts(_BURIED, "{context}", "{input}", "The digits are"), generated=True),
+    "passkey": Task(
+        15,
+        _parts(
+            f"A five-digit pass key {_BURIED}",
+            "{context}",
+            "{input} Give the five digits from the text.",
+            "The pass key is",
+        ),
+        generated=True,
+    ),
+    "number_string": Task(
+        20,
+        _parts(
+            f"A ten-digit number {_BURIED}", "{context}", "{input} Give the ten digits from the text.", "The digits are"
+        ),
+        generated=True,
+    ),
     "kv_retrieval": Task(
         80, _parts("Look up one key in this JSON object, and give its value.", "{context}", "{input}"), generated=True
     ),

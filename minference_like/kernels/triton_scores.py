@@ -18,7 +18,7 @@ def _scores(
     TILE: tl.constexpr,
 ):
     scores = tl.zeros([ROWS, TILE], tl.float32)
-    for at in tl.static_range(0, WIDTH, STEP):
+    for at in range(0, WIDTH, STEP):
         channels = (at + tl.arange(0, STEP))[None, :]
         q = tl.load(q_rows + channels, mask=real[:, None] & (channels < WIDTH), other=0.0)
         places, there = outlines + blocks[:, None] * m_t + channels, (blocks < seen)[:, None] & (channels < WIDTH)
