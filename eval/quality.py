@@ -45,6 +45,7 @@ def caches(model, tokenizer, arguments) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--dtype", help="by default float32 on a CPU")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--texts", nargs="*", choices=quality.TEXTS, default=["prose"])
     parser.add_argument("--presets", nargs="*", choices=PRESETS, default=["balanced"])
@@ -52,7 +53,7 @@ def main() -> None:
     parser.add_argument("--recall", action="store_true", help="also ask for twelve facts hidden in prose")
     parser.add_argument("--caches", action="store_true", help="instead, ask each small cache for a fact in 4K tokens")
     arguments = parser.parse_args()
-    model, tokenizer = load_stock(arguments.model)
+    model, tokenizer = load_stock(arguments.model, **({"dtype": arguments.dtype} if arguments.dtype else {}))
     print(f"{arguments.model}, {model.dtype}, on {model.device}")
     (caches if arguments.caches else patterns)(model, tokenizer, arguments)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import needs_fake_card, padded, pair, prompt
+from support import needs_fake_card, padded, pair, prompt, tiny_config
 
 import minference_like as ml
 from minference_like.benchmarks.fake_card import LiveBytes, fake_model, measure
@@ -78,6 +78,28 @@ def test_logits_that_the_caller_still_holds_count_against_the_limit():
         assert output.logits[:, -1].is_cuda
         model(ids[:, :1], None, None, output[1])
     assert live.peak["cuda"] <= 9 * GIB
+
+
+@needs_fake_card
+def test_with_the_table_on_the_host_inputs_may_be_there_too():
+    with fake_model(tiny_config()) as (model, _):
+        ids = torch.zeros(1, 9, dtype=torch.long)
+        assert ml.patch(model, cpu_embedding=True)(ids, position_ids=ids).logits[:, -1].is_cuda
+        assert (
+            not model.get_input_embeddings().weight.is_cuda and ml.unpatch(model).get_input_embeddings().weight.is_cuda
+        )
+
+
+def test_an_interrupted_prefill_frees_its_memory_though_the_traceback_is_kept():
+    (_, ours), ids = pair(chunk_size=256), prompt(2000)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    ours.model.layers[1].mlp.register_forward_hook(interrupt)
+    with LiveBytes() as live, pytest.raises(KeyboardInterrupt) as kept:
+        ours(ids)
+    assert kept.tb is not None and live.now["cpu"] == 0 < live.peak["cpu"]
 
 
 def test_plans_of_the_headline_cases():

@@ -30,7 +30,8 @@ def as_a_card(monkeypatch):
 
 @pytest.mark.parametrize("host_attention", [False, True])
 @pytest.mark.parametrize("family, config", [("llama", {}), ("glm4", {}), ("mistral", {"sliding_window": 40})])
-def test_offloading_is_exact(family, config, host_attention):
+def test_offloading_is_exact(family, config, host_attention, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was called"))
     stock, ours = pair(family, config, kv="offload", kv_kwargs={"host_attention": host_attention}, chunk_size=48)
     close(ours(prompt(200)).logits, stock(prompt(200)).logits)
     assert ml.report(ours).cache == "host"
@@ -40,7 +41,6 @@ def test_offloading_is_exact(family, config, host_attention):
     assert torch.equal(ours.generate(**lookup), stock.generate(**lookup))
     cache = copy.deepcopy(cache_of(ours(prompt(200)[:, :110])))
     close(ours(prompt(200)[:, 110:], **on(cache)).logits, stock(prompt(200)).logits[:, 110:])
-    assert not torch.cuda.is_initialized() or torch.cuda.is_available()
 
 
 @pytest.mark.parametrize("attn", ["dense", "sparse"])
@@ -50,9 +50,9 @@ def test_ever_less_memory_gives_the_same_logits(as_a_card, monkeypatch, attn):
     _, ours = pair(config={"num_hidden_layers": 4}, attn=attn, dense_below=0, chunk_size=128)
     expected, seen, arrange = generated(ours, input_ids=prompt(2000))[1], set(), placement.arrange
 
-    def spy(*args, **kwargs):
-        plan = arrange(*args, **kwargs)
-        seen.add((plan.hidden_on_host, any(plan.on_host), plan.stages[0] < 2000))
+    def spy(patch, shape, job, layers, is_prompt):
+        plan = arrange(patch, shape, job, layers, is_prompt)
+        seen.add((plan.hidden_on_host, layers[-1].store.on_host, plan.stages[0] < 2000))
         return plan
 
     monkeypatch.setattr(placement, "arrange", spy)

@@ -1,6 +1,8 @@
 """Attention in plain PyTorch, for CPUs, XPU, MPS and old cards. It gathers the listed keys and skips the rest."""
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -66,63 +68,69 @@ def dense(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, mask: Mask)
     return results[0] if len(results) == 1 else (torch.cat(outs, 2), torch.cat(lses, 2))
 
 
-def _batches(counts: list[int], room: int) -> Iterator[slice]:
-    """Split descending list lengths into runs of about equal length, with at most `room` entries in a run."""
+def _batches(counts: list[int], room: int, most: int) -> Iterator[slice]:
+    """Split descending list lengths into runs of about equal length, of `most` lists and `room` entries at most."""
     at, stop = 0, sum(count > 0 for count in counts)
     while at < stop:
         end = min(at + 2, stop)  # In pairs, which keeps two threads busy.
-        while end < stop and (end + 2 - at) * counts[at] <= room and counts[end] >= 0.9 * counts[at] - 1:
+        while (
+            end < min(stop, at + most) and (end + 2 - at) * counts[at] <= room and counts[end] >= 0.9 * counts[at] - 1
+        ):
             end = min(end + 2, stop)
         yield slice(at, end)
         at = end
 
 
-def _gather(x: Tensor, starts: Tensor, span: int) -> Tensor:
-    """From [tokens, width], the spans at `starts` [lists, entries], as [lists, 1, entries * span, width]."""
-    spans = x.unfold(0, span, 1).mT
-    return spans.index_select(0, starts.flatten()).view(starts.shape[0], 1, -1, x.shape[-1])
+class _Walk:
+    """The query heads of one row that share their lists. `q`, `out` and `lse` are views, by query block.
 
+    Blocks go in small batches, each merged straight into `out`, so that everything stays in a CPU's cache.
+    """
 
-class _Head:
-    """One KV head of one row. `q` is [lists, heads of a list, rows, width]; each list belongs to one query block."""
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, mask: Mask, into: Partial) -> None:
+        self.q, self.k, self.v, self.start, self.scale, self.mask = q, k, v, start, scale, mask
+        self.out, self.lse = into
+        self.written = False
 
-    def __init__(self, q: Tensor, q_pos: Tensor, k: Tensor, v: Tensor, start: int, scale: float, mask: Mask) -> None:
-        self.q, self.q_pos, self.k, self.v, self.start, self.scale, self.mask = q, q_pos, k, v, start, scale, mask
+    def _gather(self, starts: Tensor, span: int) -> list[Tensor]:
+        """The keys and values of the spans at `starts` [blocks, entries], as [blocks, 1, entries * span, width]."""
+        spans = (x.unfold(0, span, 1).mT.index_select(0, starts.flatten()) for x in (self.k, self.v))
+        return [x.view(len(starts), 1, -1, x.shape[-1]) for x in spans]
 
-    def whole(self, lists: Tensor, starts: Tensor, span: int, ragged: bool) -> Partial:
+    def _whole(self, blocks: Tensor, starts: Tensor, span: int, ragged: bool) -> Partial:
         """Spans that every query of the block sees in full: no mask but for the ends of shorter lists."""
-        used = starts < END
-        bias = _bias(used.repeat_interleave(span, 1), self.q.dtype)[:, None, None] if ragged else None
-        at = (starts - self.start).mul_(used)
-        q = self.q.index_select(0, lists)
-        out, lse = _biased(
-            q.flatten(1, 2)[:, None], _gather(self.k, at, span), _gather(self.v, at, span), self.scale, bias
-        )
+        q, used = self.q.index_select(0, blocks), starts < END
+        bias = _bias(used.repeat_interleave(span, 1), q.dtype)[:, None, None] if ragged else None
+        k, v = self._gather((starts - self.start).mul_(used), span)
+        out, lse = _biased(q.flatten(1, 2)[:, None], k, v, self.scale, bias)
         return out.reshape(*q.shape[:-1], -1), lse.reshape(q.shape[:-1])
 
-    def partly(self, lists: Tensor, starts: Tensor, span: int, ragged: bool) -> Partial:
+    def _partly(self, blocks: Tensor, starts: Tensor, span: int, ragged: bool) -> Partial:
         """Spans that the diagonal, a window, padding or the end of the keys runs through."""
+        rows, mask = self.q.shape[2], self.mask
+        q_pos = ((blocks + mask.offset // rows)[:, None] * rows + torch.arange(rows, device=blocks.device)).int()
         k_pos = (starts[..., None] + torch.arange(span, dtype=starts.dtype, device=starts.device)).flatten(1)
         inside = k_pos.clamp(self.start, self.start + len(self.k) - 1)
-        there = inside == k_pos if self.mask.valid is None else (inside == k_pos) & self.mask.valid[inside]
-        allowed = self.mask.allows(self.q_pos[lists][:, :, None], k_pos.masked_fill(~there, END)[:, None])
-        k, v = _gather(self.k, inside - self.start, 1), _gather(self.v, inside - self.start, 1)
-        bias = _bias(allowed, self.q.dtype)[:, None]
-        return _clear_unseen(*_biased(self.q.index_select(0, lists), k, v, self.scale, bias))
+        there = inside == k_pos if mask.valid is None else (inside == k_pos) & mask.valid[inside]
+        bias = _bias(mask.allows(q_pos[:, :, None], k_pos.masked_fill(~there, END)[:, None]), self.q.dtype)
+        k, v = self._gather(inside - self.start, 1)
+        return _clear_unseen(*_biased(self.q.index_select(0, blocks), k, v, self.scale, bias[:, None]))
 
-    def walk(self, blocks: BlockList, masked: bool) -> Partial:
-        out, lse = nothing(self.q, self.v.shape[-1])
-        starts = blocks.starts.flatten(0, -2)
+    def add(self, starts: Tensor, span: int, masked: bool) -> None:
         lengths, order = (starts < END).sum(-1).sort(descending=True)
         counts, starts = lengths.tolist(), starts[order]
-        room = _GATHERED.get(self.q.device.type, 2**25) // (blocks.span * self.k.shape[-1])
-        for batch in _batches(counts, room):
-            longest, lists = counts[batch.start], order[batch]
-            attend = self.partly if masked else self.whole
-            part, part_lse = attend(lists, starts[batch, :longest], blocks.span, counts[batch.stop - 1] < longest)
-            out.index_copy_(0, lists, part.to(out.dtype))
-            lse.index_copy_(0, lists, part_lse)
-        return out, lse
+        room = _GATHERED.get(self.q.device.type, 2**25) // self.k.shape[-1]
+        for batch in _batches(counts, room // span, room // self.q.shape[1:3].numel()):
+            longest, blocks = counts[batch.start], order[batch]
+            attend = self._partly if masked else self._whole
+            out, lse = attend(blocks, starts[batch, :longest], span, counts[batch.stop - 1] < longest)
+            if self.written:
+                out, lse = merge([(out, lse), (self.out.index_select(0, blocks), self.lse.index_select(0, blocks))])
+            self.out.index_copy_(0, blocks, out.to(self.out.dtype))
+            self.lse.index_copy_(0, blocks, lse)
+        if not self.written and counts[-1] == 0:
+            self.out.index_fill_(0, order[counts.index(0) :], 0.0)
+        self.written = True
 
 
 def _by_need_of_mask(
@@ -141,30 +149,19 @@ def _by_need_of_mask(
 
 def listed(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, mask: Mask, blocks: BlockList) -> Partial:
     """Attention under `mask` to the keys that `blocks` lists."""
-    (batch, heads, queries, _), kv_heads, rows = q.shape, k.shape[1], blocks.rows
+    (batch, _, queries, _), kv_heads, rows = q.shape, k.shape[1], blocks.rows
     kinds = _by_need_of_mask(blocks, mask, queries, start, start + k.shape[2])
     if not kinds:
         return nothing(q, v.shape[-1])
-    lead, count = mask.offset % rows, blocks.starts.shape[2]
-    lists = max(1, blocks.starts.shape[1] // kv_heads)  # For each KV head.
+    lead, count, lists = mask.offset % rows, blocks.starts.shape[2], max(kv_heads, blocks.starts.shape[1])
     if count * rows > queries:
         q = F.pad(q, (0, 0, lead, count * rows - lead - queries))
-    q_pos = (torch.arange(count * rows, dtype=torch.int32, device=q.device) + mask.offset - lead).view(count, rows)
-    q_pos = q_pos.repeat(lists, 1)
-    shape = (batch, kv_heads, lists, heads // kv_heads // lists, count, rows)
-    out, lse = q.new_empty(*shape, v.shape[-1]), q.new_empty(shape, dtype=wide(q.dtype))
-    for row in range(batch):
-        valid = None if mask.valid is None else mask.valid[row]
-        rule = Mask(mask.offset, mask.window, mask.sink, mask.local, valid)
-        for index, group in enumerate(q[row].unflatten(0, (kv_heads, lists, -1))):
-            tiled = group.unflatten(2, (count, rows)).transpose(1, 2).flatten(0, 1).contiguous()
-            head = _Head(tiled, q_pos, k[row, index], v[row, index], start, scale, rule)
-            own = ((kind.starts.expand(batch, kv_heads * lists, -1, -1)[row], masked) for kind, masked in kinds)
-            part, part_lse = merge(
-                head.walk(BlockList(starts[index * lists : (index + 1) * lists], blocks.span, rows), masked)
-                for starts, masked in own
-            )
-            out[row, index] = part.unflatten(0, (lists, count)).transpose(1, 2)
-            lse[row, index] = part_lse.unflatten(0, (lists, count)).transpose(1, 2)
-    real = slice(lead, lead + queries)
-    return out.view(batch, heads, count * rows, -1)[:, :, real], lse.view(batch, heads, -1)[:, :, real]
+    out, lse = q.new_empty(*q.shape[:3], v.shape[-1]), q.new_full(q.shape[:3], -torch.inf, dtype=wide(q.dtype))
+    by_block = [x.unflatten(2, (count, rows)).unflatten(1, (lists, -1)).transpose(2, 3) for x in (q, out, lse)]
+    for row, index in itertools.product(range(batch), range(lists)):
+        (own_q, own_out, own_lse), head = (x[row, index] for x in by_block), index * kv_heads // lists
+        rule = mask if mask.valid is None else replace(mask, valid=mask.valid[row])
+        walk = _Walk(own_q, k[row, head], v[row, head], start, scale, rule, (own_out, own_lse))
+        for kind, masked in kinds:
+            walk.add(kind.starts.expand(batch, lists, -1, -1)[row, index], blocks.span, masked)
+    return out[:, :, lead : lead + queries], lse[:, :, lead : lead + queries]

@@ -10,7 +10,7 @@ from torch.nn.modules import module as torch_modules
 from transformers import DynamicCache
 
 from ..caches.layer import CacheLayer
-from ..errors import InputError, NumericsError
+from ..errors import DoesNotFitError, InputError, NumericsError
 from ..kernels import devices
 from ..kernels.engine import Engine
 from ..patterns import Dense
@@ -138,10 +138,12 @@ def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: An
         with torch.no_grad():
             output = original(**kwargs)
         _check_range(run)
-    except BaseException:
+    except BaseException as error:
         for layer in run.layers:
             layer.store.link.drain()
             layer.crop(run.past - layer.store.length)
+        if isinstance(error, KeyboardInterrupt | DoesNotFitError):
+            error.with_traceback(None)  # A notebook keeps the last traceback, and with it every tensor of the call.
         raise
     finally:
         CURRENT.reset(token)

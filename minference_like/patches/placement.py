@@ -52,7 +52,6 @@ class Arrangement:
     hidden_on_host: bool
     homes: tuple[torch.device, ...]  # Of each layer.
     stages: tuple[int, ...]
-    on_host: tuple[bool, ...]
 
 
 def _limit(patch: Patch, device: torch.device, ours: int, fake: bool) -> int:
@@ -112,5 +111,4 @@ def arrange(patch: Patch, shape: Shape, job: Job, layers: list[CacheLayer], is_p
         layers[index].store.move(index in spilled)
         layers[index].planned_until = 0 if is_prompt else job.past + job.tokens + job.future
     stages = tuple(placements[used.index(home)].stage for home in homes)
-    on_host = tuple(index in spilled for index in range(len(homes)))
-    return Arrangement(placements[0].chunk_size, placements[0].hidden_on_host, homes, stages, on_host)
+    return Arrangement(placements[0].chunk_size, placements[0].hidden_on_host, homes, stages)

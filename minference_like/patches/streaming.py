@@ -64,11 +64,12 @@ def embed(original: Forward, patch: Patch, *args: Any, **kwargs: Any) -> Any:
 def rotate(original: Forward, patch: Patch, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Make the tables once for the whole prompt, as dynamic RoPE needs, on the device that computes."""
     run = current(patch)
-    if run is None or not run.hidden_on_host:
+    if run is None or not (run.hidden_on_host or patch.embedding_home):
         return original(x, *args, **kwargs)
+    device = run.homes[0] if run.hidden_on_host else x.device  # With the table on the host, so are the positions.
 
     def moved(value: Any) -> Any:
-        return value.to(run.homes[0]) if isinstance(value, Tensor) else value
+        return value.to(device) if isinstance(value, Tensor) else value
 
     return original(moved(x[:, :1]), *map(moved, args), **{name: moved(value) for name, value in kwargs.items()})
 
@@ -125,14 +126,14 @@ def layer(original: Forward, patch: Patch, index: int, hidden_states: Tensor, *a
         if not run.keeps_cache:
             cache.store.link.join()
             cache.reset()
-        elif run.is_prompt:
+        else:
             if not run.past:  # A cache that was not empty slides later, when the call can no longer be rolled back.
                 eviction.evict(run, index, memo)
                 cache.slide()
             cache.store.end_prompt()
 
     out = _stream(run, hidden_states, compute, index, reuse=True)
-    while not run.attempt(finish, layer=index):
+    while run.is_prompt and not run.attempt(finish, layer=index):
         pass
     if checksums:
         run.checksums.append(torch.stack(checksums).sum())

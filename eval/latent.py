@@ -1,0 +1,33 @@
+"""A decoding step of latent attention, stock beside patched: two random layers with GLM-4.7-Flash's attention shape."""
+
+import argparse
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import minference_like as ml
+from minference_like.benchmarks import speed
+from minference_like.benchmarks.fake_card import LiveBytes
+from minference_like.kernels import devices
+from minference_like.patches.compat import CACHE
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=3000)
+    tokens, device = parser.parse_args().tokens, devices.default_device()
+    small = dict(num_hidden_layers=2, hidden_size=256, intermediate_size=256, moe_intermediate_size=32, vocab_size=1024)
+    config = AutoConfig.for_model("glm4_moe_lite", n_routed_experts=4, **small)
+    with device:
+        model, ids = AutoModelForCausalLM.from_config(config).eval(), torch.randint(1024, (1, tokens))
+    for record in speed.generation(model, ids, 8, 2, {"patched": {}}):
+        print(speed.line(record))
+    cache = ml.patch(model)(ids)[CACHE]
+    with LiveBytes() as live:
+        model(ids[:, :1], **{CACHE: cache})
+    expanded = tokens * config.num_attention_heads * (config.qk_head_dim + config.v_head_dim) * model.dtype.itemsize
+    print(f"A patched step allocates {live.total / expanded:.2%} of one expanded layer.")
+
+
+if __name__ == "__main__":
+    main()
