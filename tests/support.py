@@ -4,7 +4,10 @@ import base64
 import copy
 import importlib.util
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -108,6 +111,15 @@ def watch_tokens(modules):
     for module in modules:
         module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:-1].numel()))
     return seen
+
+
+def on_two_processes(*script):
+    """Under torchrun, over gloo on the loopback interface."""
+    flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, *script]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr[-3000:]
 
 
 def byte_tokenizer():

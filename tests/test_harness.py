@@ -14,7 +14,7 @@ import time
 import tracemalloc
 
 import pytest
-from support import ROOT, byte_tokenizer, legacy_folder
+from support import ROOT, byte_tokenizer, legacy_folder, on_two_processes
 
 import minference_like as ml
 from minference_like.commands import main
@@ -298,16 +298,7 @@ def test_killed_runs_and_two_processes_give_the_same_predictions(tmp_path):
     assert not list(tmp_path.glob("killed/*/prediction_passkey.jsonl"))
     shutil.copytree(tmp_path / "killed", tmp_path / "shared")
     assert main(["eval", *map(str, command(model, tmp_path / "killed", *more)[1:])]) == 0
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*launch, *command(model, tmp_path / "shared", *more)], check=True, env=environment, timeout=240)
+    on_two_processes(*command(model, tmp_path / "shared", *more))
     for task in ("kv_retrieval", "passkey"):
         runs = [
             [(r["id"], r["prediction"]) for r in lines(tmp_path / name, task)] for name in ("whole", "killed", "shared")

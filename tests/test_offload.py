@@ -11,7 +11,7 @@ import minference_like as ml
 from minference_like.caches import segments, store
 from minference_like.kernels import devices
 from minference_like.kernels.pieces import Piece
-from minference_like.patches import placement, run
+from minference_like.patches import decoder, placement, run
 from minference_like.planning import fit
 
 
@@ -63,7 +63,7 @@ def test_ever_less_memory_gives_the_same_logits(as_a_card, monkeypatch, attn):
 
 
 def test_freed_working_memory_goes_to_the_cache_and_decoding_spills_later(as_a_card, monkeypatch):
-    monkeypatch.setattr(placement, "DECODE_AHEAD", 16)
+    monkeypatch.setattr(decoder, "DECODE_AHEAD", 16)
     stock, ours = pair(config={"num_hidden_layers": 6}, chunk_size=128, max_memory=1500 * 1024)
     ids = prompt(620)
     cache = cache_of(ours(ids[:, :300], logits_to_keep=1))

@@ -1,13 +1,10 @@
 """Quantised weights, and models that are spread out."""
 
 import copy
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
-from support import ROOT, close, padded, prompt, same_generation, tiny
+from support import ROOT, close, on_two_processes, padded, prompt, same_generation, tiny
 from torch import nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -96,19 +93,7 @@ def test_a_device_map_with_a_part_on_disk(tmp_path, on_disk):
 def test_tensor_parallelism_over_two_processes(tmp_path):
     stock = tiny().requires_grad_(False)
     stock.save_pretrained(tmp_path)
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(
-        [*launcher, ROOT / "tests/sharded.py", tmp_path], env=environment, capture_output=True, text=True, timeout=240
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
+    on_two_processes(ROOT / "tests/sharded.py", tmp_path)
     found = torch.load(tmp_path / "found.pt")
     close(found["logits"], stock(prompt(100)).logits)
     assert torch.equal(found["tokens"], stock.generate(prompt(100), max_new_tokens=4))

@@ -91,11 +91,16 @@ class _Walk:
         self.q, self.k, self.v, self.start, self.scale, self.mask = q, k, v, start, scale, mask
         self.out, self.lse = into
         self.written = False
+        self.buffers = k.new_empty(0), v.new_empty(0)  # Reused, since fresh memory costs a page fault a page.
 
     def _gather(self, starts: Tensor, span: int) -> list[Tensor]:
         """The keys and values of the spans at `starts` [blocks, entries], as [blocks, 1, entries * span, width]."""
-        spans = (x.unfold(0, span, 1).mT.index_select(0, starts.flatten()) for x in (self.k, self.v))
-        return [x.view(len(starts), 1, -1, x.shape[-1]) for x in spans]
+        gathered = []
+        for x, buffer in zip((self.k, self.v), self.buffers, strict=True):
+            buffer.resize_(starts.numel(), span, x.shape[-1])
+            torch.index_select(x.unfold(0, span, 1).mT, 0, starts.flatten(), out=buffer)
+            gathered.append(buffer.view(len(starts), 1, -1, x.shape[-1]))
+        return gathered
 
     def _whole(self, blocks: Tensor, starts: Tensor, span: int, ragged: bool) -> Partial:
         """Spans that every query of the block sees in full: no mask but for the ends of shorter lists."""

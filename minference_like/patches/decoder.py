@@ -14,7 +14,7 @@ from ..errors import DoesNotFitError, InputError, NumericsError
 from ..kernels import devices
 from ..kernels.engine import Engine
 from ..patterns import Dense
-from ..planning.fit import Job
+from ..planning.fit import DECODE_AHEAD, Job
 from ..planning.shape import Shape
 from . import placement, refusals
 from .adoption import adopt
@@ -37,7 +37,7 @@ def _hidden_is_watched(patch: Patch) -> bool:
     for module in around + [x for layer in layers for name, x in layer.named_children() if name == "input_layernorm"]:
         hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     # Transformers leaves its own hooks in place; they keep nothing unless hidden states are asked for.
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
 
 
 def _place(run: Run, shape: Shape, kwargs: dict[str, Any]) -> None:
@@ -50,10 +50,18 @@ def _place(run: Run, shape: Shape, kwargs: dict[str, Any]) -> None:
     copies = len(run.layers) + 2 if keeps_all else 3 if not run.in_place else 1 if run.borrowed is None else 2
     sizes = [options.chunk_size, generation.chunk_tokens * run.batch if generation else None]
     future = generation.tokens_to_come(run.length) if generation else None
+    if not run.is_prompt:
+        future = DECODE_AHEAD if future is None else min(future, DECODE_AHEAD)
     job = Job(
-        run.tokens, run.batch, run.past, future if future is not None else 0 if run.is_prompt else -1, run.keeps_cache,
-        copies, not isinstance(options.pattern, Dense), min(filter(None, sizes), default=None),
-    )  # fmt: skip
+        tokens=run.tokens,
+        batch=run.batch,
+        past=run.past,
+        future=future or 0,
+        keeps_cache=run.keeps_cache,
+        hidden_copies=copies,
+        selects=not isinstance(options.pattern, Dense),
+        chunk_size=min(filter(None, sizes), default=None),
+    )
     plan = placement.arrange(patch, shape, job, run.layers, run.is_prompt)
     run.chunk_size, run.hidden_on_host, run.homes = plan.chunk_size, plan.hidden_on_host, plan.homes
     patch.hidden_home = plan.homes[0] if plan.hidden_on_host else None

@@ -13,7 +13,7 @@ from ..errors import DoesNotFitError, warn
 from ..kernels import devices
 from ..kernels.pieces import SEGMENT
 from ..planning import advice
-from ..planning.fit import DECODE_AHEAD, UNLIMITED, Device, Job, fit_all
+from ..planning.fit import UNLIMITED, Device, Job, fit_all
 from ..planning.shape import Shape
 from . import run
 from .state import Patch
@@ -73,7 +73,6 @@ def _agree(values: list[int], device: torch.device) -> list[int]:
 def arrange(patch: Patch, shape: Shape, job: Job, layers: list[CacheLayer], is_prompt: bool) -> Arrangement:
     """Plan the call and move cache layers to match, or refuse it."""
     policy, modules = patch.options.policy, patch.layers
-    job = job if is_prompt else replace(job, future=DECODE_AHEAD if job.future < 0 else min(job.future, DECODE_AHEAD))
     homes, weights = tuple(device_of(module) for module in modules), weight_bytes(patch.top)
     fake = devices.is_fake(next(patch.base.parameters()))
     hooked = any(hasattr(module, "_hf_hook") for module in modules)
