@@ -1,5 +1,6 @@
 """One process of the tensor-parallel test."""
 
+import os
 import sys
 
 import torch
@@ -16,4 +17,5 @@ tokens = model.generate(prompt(100), max_new_tokens=4)
 if torch.distributed.get_rank() == 0:  # One process alone reads the logits, which must not wait for the other.
     found = {"logits": output.logits + 0, "tokens": tokens, "most_tokens": max(seen)}
     torch.save({**found, "kv_heads": cache_of(output).layers[0].keys.shape[1]}, f"{sys.argv[1]}/found.pt")
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+os._exit(0)  # The model keeps gloo's threads alive, and they sometimes abort an ordinary exit.

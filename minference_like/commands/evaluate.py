@@ -56,6 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--starting_layer", type=int, default=-1, help="first sparse layer")
     add("--kv_cache_cpu", action="store_true", help="keep the whole cache on the host")
     add("--kv_cache_cpu_device", default="cpu")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: 32 bits on a CPU, 16 on a card")
     add("--chunk_size", type=flags.positive, help="tokens per step")
     add("--max_memory", metavar="SIZE", help="limit for the device, weights included")
     add("--dense_below", type=int, help="shorter contexts run dense")
@@ -89,9 +90,11 @@ def run(arguments: argparse.Namespace) -> None:
     team = Processes()
     searches = a.is_search and not os.path.exists(a.topk_dims_file_path or "")  # A resumed run has its file.
     first, job = patcher(searches), Evaluation(a.task, **{name: getattr(a, name) for name in _OF_THE_RUN})
-    place: dict[str, Any] = {} if team.device.type == "cpu" else {"device_map": team.device}
+    loading: dict[str, Any] = {} if team.device.type == "cpu" else {"device_map": team.device}
+    if a.dtype:
+        loading["dtype"] = a.dtype
     model, tokenizer = load_stock(
-        a.model_name_or_path, a.attn_type != "hf", trust_remote_code=a.trust_remote_code, **place
+        a.model_name_or_path, a.attn_type != "hf", trust_remote_code=a.trust_remote_code, **loading
     )
     if searches:
         team.lead(lambda: chat.generate(first(model), tokenizer, job.first_prompt(tokenizer), 1))
@@ -100,3 +103,4 @@ def run(arguments: argparse.Namespace) -> None:
     if not team.index:
         label = f"Scores{' on synthetic data' * a.synthetic}, by the {a.rules} rules:"
         print(f"{results}\n\nPredictions are in {results.folder}\n{label}\n{json.dumps(results.scores)}")
+    team.close()

@@ -20,6 +20,12 @@ class Processes:
             self.index, self.count = state.process_index, state.num_processes
             self.device = self.device if self.device.type == "cpu" else state.device
 
+    def close(self) -> None:
+        """Stop the communication threads, which may otherwise abort the interpreter's exit."""
+        if self._state is not None:
+            self.wait()
+            self._state.destroy_process_group()
+
     def lead(self, work: Callable[[], object]) -> None:
         """Have the first process do `work` while the others stand still."""
         self.wait()
