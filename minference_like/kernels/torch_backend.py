@@ -125,7 +125,7 @@ class _Walk:
         lengths, order = (starts < END).sum(-1).sort(descending=True)
         counts, starts = lengths.tolist(), starts[order]
         room = _GATHERED.get(self.q.device.type, 2**25) // self.k.shape[-1]
-        for batch in _batches(counts, room // span, room // self.q.shape[1:3].numel()):
+        for batch in _batches(counts, room // span, room // 4 // self.q.shape[1:3].numel()):
             longest, blocks = counts[batch.start], order[batch]
             attend = self._partly if masked else self._whole
             out, lse = attend(blocks, starts[batch, :longest], span, counts[batch.stop - 1] < longest)
