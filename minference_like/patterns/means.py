@@ -10,7 +10,7 @@ from ..kernels.masks import BLOCK
 from ..kernels.merge import wide
 from .base import Context
 
-_OPTIMISM = 4.0  # Standard deviations, shared among the channels. Measured best on SmolLM2 for retrieval.
+_OPTIMISM = 4.0  # Standard deviations, shared among the channels. Larger values helped retrieval on SmolLM2.
 
 
 def in_blocks(x: Tensor, size: int, offset: int = 0, fill: float = 0.0) -> Tensor:
