@@ -1,7 +1,7 @@
 """`prefill_time`: how long a prompt should take on a GPU, modelled from counted work and published rates."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,9 +67,10 @@ def layers_of(config: Any, fuse: bool | None) -> list[Layer]:
 
 def _layer_stages(
     layer: Layer, window: int, tokens: int, size: int, pattern: Sparse | None, density: float | None, gpu: Gpu
-) -> Counter[str]:
-    """The seconds of each stage, and under "read" and "seen" the key blocks, for one layer over the whole prompt."""
-    total: Any = Counter()
+) -> tuple[dict[str, float], float, float]:
+    """For one layer over the whole prompt: the seconds of each stage, the key blocks read, and those that are seen."""
+    total: dict[str, float] = defaultdict(float)
+    all_read = all_seen = 0.0
     shape, tail = layer.shape, 0 if pattern is None else max(0, tokens - pattern.dense_tail())
 
     def add(stage: str, count: Count, share: float = gpus.ATTENTION_SHARE) -> None:
@@ -79,7 +80,7 @@ def _layer_stages(
     for start in range(0, tokens, size):
         add("linear layers", counts.linear(layer, min(size, tokens - start)), gpus.MATMUL_SHARE)
         add("norms, RoPE, activations", counts.elementwise(layer, min(size, tokens - start)))
-    cuts = {*range(0, tokens, size), tail, tokens, *(at for at in (pattern.breaks() if pattern else ()) if at < tail)}
+    cuts = {*range(0, tokens, size), tokens, *(pattern.cuts(0, tokens, tokens) if pattern else ())}
     for start, stop in itertools.pairwise(sorted(cuts)):
         probes, keys = pattern.probes(start) if pattern else 0, min(stop, window + stop - start)
         chunk = Chunk(keys - (stop - start), stop - start, keys, shape.heads // shape.geometry.kv_heads, probes, window)
@@ -93,8 +94,8 @@ def _layer_stages(
                 add("selection", count)
             in_fp8 = pattern.fp8
         add("attention", counts.attention(layer, chunk, read * filled, in_fp8))
-        total.update(read=read * filled, seen=sum(seen) * filled)
-    return total  # type: ignore[no-any-return]
+        all_read, all_seen = all_read + read * filled, all_seen + sum(seen) * filled
+    return total, all_read, all_seen
 
 
 def prefill_time(
@@ -134,19 +135,23 @@ def prefill_time(
         raise DoesNotFitError(memory.advice)
     pattern = pattern if memory.tokens >= checked.dense_below else None
 
-    total: Any = Counter()
+    total: dict[str, float] = defaultdict(float)
+    read = seen = 0.0
     layers = layers_of(config, checked.fuse)
     for (layer, window), number in Counter(zip(layers, layers[0].shape.windows, strict=True)).items():
-        stages = _layer_stages(layer, window, memory.tokens, memory.chunk_size, pattern, density, rates)
-        total.update({stage: number * value for stage, value in stages.items()})
-    read, seen = total.pop("read"), total.pop("seen")
+        stages, own_read, own_seen = _layer_stages(
+            layer, window, memory.tokens, memory.chunk_size, pattern, density, rates
+        )
+        for stage, seconds in stages.items():
+            total[stage] += number * seconds
+        read, seen = read + number * own_read, seen + number * own_seen
 
     # Hidden states on the host cross the bus twice for each layer, and the GPU waits for them. A cache layer leaves
     # while it is being computed, so it costs only the time by which the bus is slower than the layer.
     bus, shape = rates.bus_gb_per_second * 1e9 * gpus.BUS_SHARE, layers[0].shape
     hidden = memory.hidden_on_host * memory.tokens * shape.hidden * ITEMSIZE
     layer_cache = memory.kv_bytes / len(layers)
-    late = max(0.0, 1 / bus - total.total() / len(layers) / layer_cache) * max(0, memory.host_bytes - hidden)
+    late = max(0.0, 1 / bus - sum(total.values()) / len(layers) / layer_cache) * max(0, memory.host_bytes - hidden)
     total["waiting for the bus"] = 2 * len(layers) * hidden / bus + late
     total["launches"] = total.pop("launches")  # Last in the table.
     return ModelledTime(rates.name, memory.tokens, read / seen, dict(total))

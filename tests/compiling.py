@@ -129,6 +129,7 @@ def selection_launches(arch, queries, keys):
         "rank": rank,
         "choose": triton_selector.choose_launch(rank.outputs["levels"], chunk, budget, BF16),
         "write-fp8": copy.writing(k[..., :128], 0),
+        "merge": triton_backend.merge_launch(q[0, ..., :128].contiguous(), q[0, ..., 0].float()),
     }
 
 

@@ -11,7 +11,7 @@ from support import ROOT, needs_triton
 from minference_like.kernels.tiles import SHARED_BYTES
 
 LIMITS = {**SHARED_BYTES, "sm_100": 227 * 1024, "sm_120": 99 * 1024}
-WITHOUT_PRODUCTS = ("sample", "normalise", "rank", "choose", "write-fp8")
+WITHOUT_PRODUCTS = ("sample", "normalise", "rank", "choose", "write-fp8", "merge")
 
 
 def check_loops(kernels):

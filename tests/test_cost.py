@@ -38,8 +38,7 @@ def one_layer(tokens, monkeypatch, **options):
 def test_a_sparse_chunk_takes_few_launches_and_as_many_as_are_modelled(monkeypatch):
     chunks = [launches for launches, _ in one_layer(2**18, monkeypatch, attn="sparse")]
     assert chunks[20]["score_kernel"] == chunks[20]["choose_kernel"] == chunks[20]["fp8_keys_kernel"] == 1
-    assert max(x.total() for x in chunks[:-1]) <= 65  # The last one also holds the dense tail.
-    assert sum(x.total() for x in chunks) / len(chunks) <= 65
+    assert max(x.total() for x in chunks) <= 65
     modelled = ml.prefill_time(preset_config("llama-3-8b-1m", num_hidden_layers=1), 2**18, attn="sparse")
     assert modelled.stages["launches"] / gpus.LAUNCH_SECONDS == pytest.approx(sum(x.total() for x in chunks), rel=0.05)
 

@@ -283,6 +283,33 @@ def test_unread_keys_enter_once_as_copies_of_their_mean(backend, cut):
 
 
 @pytest.mark.cpu
+@needs_triton
+@pytest.mark.parametrize("splits", [2, 19])
+def test_merging_splits_of_which_some_saw_no_key(splits):
+    torch.manual_seed(0)
+    outs, lses = torch.randn(splits, 5, 40), 30 * torch.randn(splits, 5)
+    lses[0, 1], lses[:, 2], lses[:-1, 3] = -torch.inf, -torch.inf, -torch.inf
+    launch = triton_backend.merge_launch(outs, lses)
+    launch.run()
+    expected = (outs.double() * lses.double().softmax(0).nan_to_num()[..., None]).sum(0)
+    torch.testing.assert_close(launch.outputs["out"][0], expected.float())
+    torch.testing.assert_close(launch.outputs["lse"][0], lses.logsumexp(0))
+
+
+@pytest.mark.parametrize(
+    "window, local, cut", [(10**6, 10**6, 384), (100, 10**6, 384), (10**6, 40, 384), (10**6, 10**6, 200)]
+)
+def test_whole_query_blocks_that_list_their_own_keys(window, local, cut):
+    """On a CPU the diagonal then needs no mask, unless a window or the end of a piece runs through it."""
+    q, k, v = qkv(256, 384, heads=4, kv_heads=2, batch=2)
+    behind = torch.arange(2, 6)[:, None] - torch.arange(6)
+    blocks = BlockList.from_keep((behind == 0) | ((torch.rand(2, 2, 4, 6) > 0.5) & (behind > 0)))
+    mask = Mask(128, window, local=local)
+    out, lse = Engine("torch").attend(q, Source(Piece(k, v).split(cut)), 0.2, mask, blocks)
+    expected, expected_lse = reference(q.double(), k.double(), v.double(), 0.2, mask, blocks)
+    torch.testing.assert_close((out, lse), (expected.float(), expected_lse.float()))
+
+
 def test_cpu_tasks_run_on_single_threads_and_leave_the_setting_alone():
     before, seen = torch.get_num_threads(), []
     torch.set_num_threads(3)

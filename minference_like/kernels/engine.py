@@ -65,8 +65,10 @@ def run_kernel(name: str, q: Tensor, piece: Piece, scale: float, mask: Mask, blo
 
 @functools.cache
 def failure(name: str, problem: Problem) -> str | None:
+    check = functools.partial(selfcheck.failure, functools.partial(run_kernel, name), problem)
     with torch.autocast(problem.device.type, enabled=False):
-        return selfcheck.failure(functools.partial(run_kernel, name), problem)
+        # With few queries and many keys, Triton splits the keys and a second kernel merges the results.
+        return check() or (check(queries=8, keys=2080) if name == "triton" else None)
 
 
 class Engine:
@@ -77,10 +79,16 @@ class Engine:
         self.requested = backend
         self.used: set[str] = set()
         self.fell_back = False
+        self.prefers_triton = backend == "triton"  # Over library kernels, for dense attention too.
 
     def unrecorded(self) -> "Engine":
-        """The same back end, for measurements whose kernels do not belong in the report."""
-        return Engine(self.requested)
+        """The same back end, for samples of a few queries, whose kernels do not belong in the report.
+
+        Triton takes them in two launches, where a library needs two calls and a merge of eight.
+        """
+        engine = Engine(self.requested)
+        engine.prefers_triton = True
+        return engine
 
     def backend(self, device: torch.device, dtype: torch.dtype, width: int, value_width: int) -> str:
         """ "triton" or "torch". Asking for Triton where it cannot run is an error; losing it on a card warns."""
@@ -111,9 +119,9 @@ class Engine:
         names = ["torch"]
         if self.backend(q.device, q.dtype, q.shape[3], value_width) == "triton":
             names = ["triton", "torch"]
-        if self.requested != "triton" and blocks is None and mask.is_causal_only(q.shape[2], piece.start):
-            unpacks = isinstance(piece.keys, Packed) and names[0] == "triton"
-            names = names if unpacks else library.candidates(q, value_width) + names
+        triton_first = names[0] == "triton" and (self.prefers_triton or isinstance(piece.keys, Packed))
+        if not triton_first and blocks is None and mask.is_causal_only(q.shape[2], piece.start):
+            names = library.candidates(q, value_width) + names
         if not devices.is_real_card(q.device):
             return names[0]
         problem = Problem.of(q, piece, mask, blocks)

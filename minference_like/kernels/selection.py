@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import workers
@@ -34,8 +35,8 @@ PROBED, SHARED, GUESSED = 0.4, 0.4, 0.2  # The weights of a head's own probes, o
 TINY = 1e-30
 ROUNDING = 0.51  # Not one half, where the back ends would round a budget differently.
 NO_KEY = -1e30  # The log-sum-exp of a query that sees only padding.
-_SCORES = {"cpu": 2**17}  # Held at once: on a CPU, few enough to stay in its cache.
-_TASK_PROBES = {"cpu": 256}
+_SCORES = {"cpu": 2**18}  # Held at once: on a CPU, few enough to stay in its cache.
+_TASK_PROBES = {"cpu": 512}
 
 
 def level_of(threshold: float) -> int:
@@ -165,22 +166,25 @@ def score(
     group = torch.arange(chunk.group, device=q.device)[:, None]
 
     def task(first: int, row: int, head: int) -> None:
-        at, out = positions[row, head, first : first + count], table[row, head, first : first + count].flatten(0, 2).T
-        own = (q[row, head * chunk.group + group, at - chunk.offset].flatten(0, 2).to(dtype) * scale).T.contiguous()
-        at = at.flatten()
+        at, out = positions[row, head, first : first + count], table[row, head, first : first + count].flatten(0, 2)
+        probes = q[row, head * chunk.group + group, at - chunk.offset].flatten(0, 2).to(dtype).mul_(scale)
+        at, each = at.view(-1, 1), chunk.group * chunk.probes
         diagonal = (chunk.offset // BLOCK + first) * BLOCK
         stop, step = min(start + k.shape[2], diagonal + count * BLOCK), _SCORES.get(q.device.type, 2**25) // len(at)
         step = max(1, step // BLOCK) * BLOCK
         for low in range(start, stop, step):
             high = min(low + step, stop)
-            scores = k[row, head, low - start : high - start].to(dtype) @ own
-            if high > diagonal:
-                scores.masked_fill_(torch.arange(low, high, device=q.device)[:, None] > at, -torch.inf)
+            # The probes before `begun` see none of these keys, and those from `past` on see them all.
+            begun, past = (max(0, cdiv(x - diagonal, BLOCK)) * each for x in (low, high))
+            scores = probes[begun:] @ k[row, head, low - start : high - start].to(dtype).T
+            if past:
+                future = torch.arange(low, high, device=q.device) > at[begun:past]
+                scores[: past - begun].masked_fill_(future, -torch.inf)
             if valid is not None:
-                scores.masked_fill_(~valid[row, low:high, None], -torch.inf)
+                scores.masked_fill_(~valid[row, low:high], -torch.inf)
             if high % BLOCK:
-                scores = torch.cat([scores, scores[-1:].expand(-high % BLOCK, -1)])
-            out[low // BLOCK : cdiv(high, BLOCK)] = scores.unflatten(0, (-1, BLOCK)).amax(1)
+                scores = F.pad(scores, (0, -high % BLOCK), value=-torch.inf)
+            out[begun:, low // BLOCK : cdiv(high, BLOCK)] = scores.unflatten(1, (-1, BLOCK)).amax(2)
 
     firsts = range(0, chunk.query_blocks, count)[::-1]
     rows, heads = range(k.shape[0]), range(k.shape[1])

@@ -104,13 +104,20 @@ class _Walk:
 
     def _whole(self, blocks: Tensor, starts: Tensor, span: int, ragged: bool) -> Partial:
         """Spans that every query of the block sees in full: no mask but for the ends of shorter lists."""
-        q, places, bias = self.q.index_select(0, blocks), starts - self.start, None
+        places, bias = starts - self.start if self.start else starts, None
         if ragged:
             used = starts < END
-            places, bias = places * used, _bias(used.repeat_interleave(span, 1), q.dtype)[:, None, None]
-        k, v = self._gather(places, span)
-        out, lse = _biased(q.flatten(1, 2)[:, None], k, v, self.scale, bias)
+            places, bias = places * used, _bias(used.repeat_interleave(span, 1), self.q.dtype)[:, None, None]
+        q = self.q[int(blocks)][None] if len(blocks) == 1 else self.q.index_select(0, blocks)
+        out, lse = _biased(q.flatten(1, 2)[:, None], *self._gather(places, span), self.scale, bias)
         return out.reshape(*q.shape[:-1], -1), lse.reshape(q.shape[:-1])
+
+    def diagonal(self) -> Partial:
+        """Each block's own keys, read where they lie under the causal rule alone."""
+        count, _, rows, _ = self.q.shape
+        first = self.mask.offset - self.start
+        k, v = (x[first : first + count * rows].unflatten(0, (count, 1, rows)) for x in (self.k, self.v))
+        return cpu_sdpa(self.q, k, v, self.scale, True)
 
     def _partly(self, blocks: Tensor, starts: Tensor, span: int, ragged: bool) -> Partial:
         """Spans that the diagonal, a window, padding or the end of the keys runs through."""
@@ -151,6 +158,22 @@ def _by_need_of_mask(
     return [(BlockList.from_keep(keep, span, blocks.rows, starts), masked) for keep, masked in kinds if keep.any()]
 
 
+def _is_diagonal(blocks: BlockList, mask: Mask, queries: int, start: int, stop: int) -> bool:
+    """Whether each list holds just its block's own keys, and the causal rule is all that hides any of them."""
+    rows, starts = blocks.rows, blocks.starts
+    if mask.offset % rows or queries % rows or not start <= mask.offset <= stop - queries:
+        return False
+    if (
+        starts.device.type != "cpu"
+        or blocks.span != rows
+        or mask.valid is not None
+        or min(mask.window, mask.local) < rows
+    ):
+        return False
+    own = torch.arange(mask.offset, mask.offset + queries, rows)
+    return bool((starts[..., 0] == own).all() and (starts[..., 1:2] == END).all())
+
+
 def _unread(q: Tensor, sums: Tensor, scale: float) -> Partial:
     """Attention of `q` [blocks, heads, rows, width] to the blocks' entries of a `BlockList.unread`."""
     dtype, width = wide(q.dtype), q.shape[-1]
@@ -164,6 +187,7 @@ def listed(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, mask: Mask
     (batch, heads, queries, _), kv_heads, rows = q.shape, k.shape[1], blocks.rows
     lead, count, lists = mask.offset % rows, blocks.starts.shape[2], max(kv_heads, blocks.starts.shape[1])
     kinds = _by_need_of_mask(blocks, mask, queries, start, start + k.shape[2])
+    diagonal = [_is_diagonal(x, mask, queries, start, start + k.shape[2]) for x, _ in kinds]
     if count * rows > queries:
         q = F.pad(q, (0, 0, lead, count * rows - lead - queries))
     out = q.new_empty(batch, count * rows, heads, v.shape[-1]).transpose(1, 2)  # As the model wants it laid out.
@@ -179,7 +203,10 @@ def listed(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, mask: Mask
         valid = None if mask.valid is None else mask.valid[row]
         rule = replace(mask, offset=mask.offset + first * rows, valid=valid)
         walk = _Walk(own_q, k[row, head], v[row, head], start, scale, rule)
-        parts = [walk.attend(x.starts.expand(batch, lists, -1, -1)[own], blocks.span, masked) for x, masked in kinds]
+        parts = [
+            walk.diagonal() if plain else walk.attend(x.starts.expand(batch, lists, -1, -1)[own], blocks.span, masked)
+            for (x, masked), plain in zip(kinds, diagonal, strict=True)
+        ]
         parts = parts or [nothing(own_q, v.shape[-1])]
         result = merge(parts if blocks.unread is None else [*parts, _unread(walk.q, blocks.unread[own], scale)])
         own_out.copy_(result[0])

@@ -109,11 +109,22 @@ def attention_launch(q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: 
     )
 
 
+def merge_launch(outs: Tensor, lses: Tensor) -> Launch:
+    """Join the splits in the first dimension. The results keep that dimension, with a size of 1, and are in fp32."""
+    rows, width = lses.shape[1:].numel(), outs.shape[-1]
+    return Launch(
+        "triton_merge.merge_splits_kernel",
+        grid=(rows,),
+        inputs=dict(outs=outs, lses=lses),
+        outputs=dict(out=lses.new_empty(1, *outs.shape[1:]), lse=lses.new_empty(1, *lses.shape[1:])),
+        settings=dict(rows=rows, splits=len(lses), WIDTH=width, TILE=power_of_two(width), num_warps=4),
+    )
+
+
 def attend(q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: BlockList | None, tile: Tile) -> Partial:
     launch = attention_launch(q, piece, scale, mask, blocks, tile)
     launch.run()
-    out, lse = launch.outputs["out"], launch.outputs["lse"]
-    if len(out) == 1:
-        return out[0].transpose(1, 2), lse[0].transpose(1, 2)
-    shares = lse.softmax(0).nan_to_num_(0.0)[..., None]
-    return (out * shares).sum(0).transpose(1, 2), lse.logsumexp(0).transpose(1, 2)
+    if launch.settings["splits"] > 1:
+        launch = merge_launch(launch.outputs["out"], launch.outputs["lse"])
+        launch.run()
+    return launch.outputs["out"][0].transpose(1, 2), launch.outputs["lse"][0].transpose(1, 2)

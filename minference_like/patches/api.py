@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from ..caches import CACHES
 from ..errors import OptionError, UnsupportedCallError, UnsupportedModelError
-from ..kernels import devices, pinned
+from ..kernels import devices
 from ..kernels.engine import BACKENDS, Engine
 from ..patterns import PATTERNS
 from ..planning.limits import Limits, MaxMemory
@@ -227,7 +227,7 @@ def unpatch(model: Model) -> Model:
     """Give back the stock model, and the pinned memory that no cache uses. A stock model is returned as it is."""
     if (found := find_patch(model)) is not None:
         _remove(found)
-        pinned.MEMORY.release()
+        devices.release_pinned(found.base.device)
     return model
 
 

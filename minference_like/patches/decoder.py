@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.modules import module as torch_modules
 from transformers import DynamicCache
 
 from ..caches.layer import CacheLayer
@@ -21,6 +20,7 @@ from .adoption import adopt
 from .compat import CACHE, take_cache
 from .dual_chunk import DualChunk
 from .generation import GENERATION
+from .hooks import forward_hooks
 from .padding import Padding
 from .progress import prefill_bar
 from .reports import Report
@@ -33,11 +33,9 @@ def _hidden_is_watched(patch: Patch) -> bool:
     """Whether a hook could keep hidden states that we would write over."""
     layers = patch.layers
     around = [patch.part("embedding"), patch.part("norm"), *layers]
-    hooks = [*torch_modules._global_forward_hooks.values(), *torch_modules._global_forward_pre_hooks.values()]
-    for module in around + [x for layer in layers for name, x in layer.named_children() if name == "input_layernorm"]:
-        hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    around += [x for layer in layers for name, x in layer.named_children() if name == "input_layernorm"]
     # Transformers leaves its own hooks in place; they keep nothing unless hidden states are asked for.
-    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
+    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in forward_hooks(around))
 
 
 def _place(run: Run, shape: Shape, kwargs: dict[str, Any]) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
 from ..errors import NumericsError, warn
 from ..kernels import devices
+from .hooks import forward_hooks
 from .run import current
 from .state import Patch
 
@@ -42,14 +42,12 @@ def _is_rms_norm(module: nn.Module) -> bool:
 
 def _is_plain_mlp(module: nn.Module) -> bool:
     """A compiled graph would miss later changes to hooks, adapters and quantised layers, so it must hold none."""
-    if not type(module).__name__.endswith("MLP"):
-        return False
-    if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+    if not type(module).__name__.endswith("MLP") or forward_hooks(module.children()):
         return False
     return all(
         (type(part) is nn.Linear or not part._modules and not part._parameters and not part._buffers)
         and all(type(weight) is nn.Parameter for weight in part.parameters())
-        and not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
+        and "forward" not in vars(part)
         for part in module.children()
     )
 

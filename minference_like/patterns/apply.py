@@ -28,7 +28,7 @@ def _selected(pattern: Pattern, context: Context, tally: Tally) -> Partial:
 def _in_runs(pattern: Pattern, context: Context, tally: Tally) -> Partial:
     """Cut the chunk where the dense tail begins, and wherever else the pattern changes."""
     first, stop = context.offset, context.offset + context.q.shape[2]
-    cuts = sorted({at for at in (context.prompt_end - pattern.dense_tail(), *pattern.breaks()) if first < at < stop})
+    cuts = pattern.cuts(first, stop, context.prompt_end)
     if not cuts:
         return _selected(pattern, context, tally)
     runs = (

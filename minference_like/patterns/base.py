@@ -79,6 +79,10 @@ class Pattern:
         """Positions at which the way of selecting changes. No chunk that `select` gets reaches across one."""
         return ()
 
+    def cuts(self, start: int, stop: int, prompt_end: int) -> list[int]:
+        """The positions between `start` and `stop` at which the dense tail begins or the way of selecting changes."""
+        return sorted({at for at in (prompt_end - self.dense_tail(), *self.breaks()) if start < at < stop})
+
     def copies_keys(self, keys: int) -> bool:
         """Whether a layer with this many keys may get a copy of them in FP8, which the planner must count."""
         return False

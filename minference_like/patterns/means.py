@@ -52,8 +52,15 @@ def key_means(context: Context, size: int = BLOCK) -> Tensor:
     return _summaries(context, size, _key_means)
 
 
+def _std_mean(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    if blocks.device.type != "cpu":
+        return torch.std_mean(blocks, 3, correction=0)
+    mean = blocks.mean(3, keepdim=True, dtype=wide(blocks.dtype))  # PyTorch's one pass is not vectorised on a CPU.
+    return (blocks - mean).square_().mean(3).sqrt_().to(blocks.dtype), mean[:, :, :, 0].to(blocks.dtype)
+
+
 def _outline(k: Tensor, v: Tensor, real: Tensor | None, size: int) -> Tensor:
-    spread, keys = torch.std_mean(in_blocks(k, size), 3, correction=0)
+    spread, keys = _std_mean(in_blocks(k, size))
     shares = k.new_ones(()) if real is None else real.to(k.dtype)
     if real is not None or k.shape[2] % size:
         shares = block_mean(shares.expand(*k.shape[:3], 1), size)

@@ -93,5 +93,5 @@ def selection(layer: Layer, chunk: Chunk, pattern: Sparse, in_fp8: bool) -> list
         Count(0, 2 * (table + guesses) + 2 * lists, 3),  # Normalising and ranking.
         Count(0, (2 * passes + ITEMSIZE) * lists, 2),  # Searching for the cut, listing and counting.
         Count(2 * lists * (width + layer.value_width), ITEMSIZE * lists + outlines, 1),  # Sums of what is unread.
-        Count(0, sampled * chunk.keys * shape.geometry.token_bytes, sampled * 21),  # The sample for `kept_mass`.
+        Count(0, sampled * chunk.keys * shape.geometry.token_bytes, sampled * 8),  # The sample for `kept_mass`.
     ]

@@ -1,0 +1,14 @@
+"""Finding the hooks that others have put on a model."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_modules
+
+
+def forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:
+    """The hooks that run before or after the forward of any of `modules`, the global ones included."""
+    tables = [torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks]
+    tables += [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
+    return [hook for table in tables for hook in table.values()]
