@@ -121,7 +121,7 @@ def test_levels_follow_the_mass(steps, chunk, per_head):
         sharpness.append((squares.sum(-1) * usual).mean(2))
         recent = torch.stack(sharpness[-1 - positions[0] // 64 // 16 :]).mean(0)
         hits = probed.sum(1, keepdim=True) / probed.sum((1, 2), keepdim=True)
-        mass = 0.4 * probed + recent[..., None] * (0.4 * hits + 0.2 * guesses[:, :, index, far].double().softmax(-1))
+        mass = probed / 4 + recent[..., None] * (hits / 4 + guesses[:, :, index, far].double().softmax(-1) / 2)
         mass = mass if per_head else mass.unflatten(1, (2, -1)).mean(2)
         expected = torch.full_like(levels[:, :, index], UNSEEN, dtype=torch.float64)
         expected[..., seen] = FORCED

@@ -26,9 +26,9 @@ class Preset(NamedTuple):
 
 
 SETTINGS = {
-    "accurate": Preset(threshold=0.09, base=0, share=1.0, probes=8),
-    "balanced": Preset(threshold=0.58, base=88, share=0.011, probes=5),
-    "fast": Preset(threshold=1.08, base=64, share=0.005, probes=4),
+    "accurate": Preset(threshold=0.11, base=0, share=1.0, probes=8),
+    "balanced": Preset(threshold=0.665, base=88, share=0.011, probes=5),
+    "fast": Preset(threshold=1.21, base=64, share=0.005, probes=4),
 }
 PRESETS = {name: preset.threshold for name, preset in SETTINGS.items()}
 CAP_TIGHT_FROM = 2**17  # Tokens in the prompt. Below that the base grows, to twice as much at a quarter of the length.
