@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test quick lint
 
 demo: $(VENV)/.demo
 	$(BIN)/minference-like demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+quick: $(VENV)/.test
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

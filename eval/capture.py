@@ -7,9 +7,9 @@ import torch
 
 import minference_like as ml
 from minference_like import chat
-from minference_like.benchmarks import captured
-from minference_like.reading import read_text
-from minference_like.units import parse_tokens
+from minference_like.harness.benchmarks import captured
+from minference_like.utils.reading import read_text
+from minference_like.utils.units import parse_tokens
 
 
 def main() -> None:

@@ -15,11 +15,12 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))  # So that it runs from a checkout with nothing installed.
 
 from minference_like import MinferenceError  # noqa: E402
-from minference_like.benchmarks import captured  # noqa: E402
-from minference_like.benchmarks.card import CHECKS, STAGES, Card  # noqa: E402
-from minference_like.benchmarks.speed import line  # noqa: E402
+from minference_like.harness.benchmarks import captured  # noqa: E402
+from minference_like.harness.benchmarks.card import CHECKS, STAGES, Card  # noqa: E402
+from minference_like.harness.benchmarks.speed import line  # noqa: E402
 from minference_like.kernels import devices  # noqa: E402
-from minference_like.planning.gpus import GPUS  # noqa: E402
+from minference_like.memory import usage  # noqa: E402
+from minference_like.memory.gpus import GPUS  # noqa: E402
 
 
 def check(stage: str):
@@ -73,7 +74,7 @@ def main() -> int:
                 write(stage, {"error": traceback.format_exc()[-1500:]})
             records = None
             gc.collect()
-            devices.release(card.device)
+            usage.release(card.device)
     print(f"{failures} failed; results are in {arguments.out}")
     return int(failures > 0)
 

@@ -10,14 +10,14 @@ from safetensors.torch import load_file, save_file
 
 import minference_like as ml
 from minference_like import samples
-from minference_like.benchmarks import long_prompt
-from minference_like.benchmarks.speed import line
-from minference_like.checkpoints import weights_digest
 from minference_like.commands import flags
+from minference_like.harness.benchmarks import long_prompt
+from minference_like.harness.benchmarks.speed import line
 from minference_like.loading import load_stock
 from minference_like.patterns.sparse import PRESETS
-from minference_like.reading import read_text
-from minference_like.units import parse_tokens
+from minference_like.utils.checkpoints import weights_digest
+from minference_like.utils.reading import read_text
+from minference_like.utils.units import parse_tokens
 
 BUILT_IN = {"reference": samples.prose, "argparse": samples.code}
 

@@ -10,11 +10,11 @@ import warnings
 import torch
 
 import minference_like as ml
-from minference_like.benchmarks.fake_card import measure
+from minference_like.harness.benchmarks.fake_card import measure
 from minference_like.loading import load_config
-from minference_like.presets import preset_config
-from minference_like.tables import Table
-from minference_like.units import GIB
+from minference_like.utils.presets import preset_config
+from minference_like.utils.tables import Table
+from minference_like.utils.units import GIB
 
 LARGE, SMALL = {0: "76GiB", "cpu": "100GiB"}, {0: "22GiB", "cpu": "160GiB"}
 CASES = {

@@ -7,7 +7,7 @@ from pathlib import Path
 import minference_like as ml
 from minference_like import plots
 from minference_like.commands import flags
-from minference_like.units import parse_tokens
+from minference_like.utils.units import parse_tokens
 
 
 def main() -> None:

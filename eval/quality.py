@@ -4,8 +4,8 @@ import argparse
 
 import minference_like as ml
 from minference_like import chat
-from minference_like.benchmarks import quality
 from minference_like.commands.flags import SMALL_MODEL
+from minference_like.harness.benchmarks import quality
 from minference_like.loading import load_stock
 from minference_like.patterns.sparse import PRESETS
 

@@ -13,11 +13,11 @@ from pathlib import Path
 import torch
 
 from minference_like import plots
-from minference_like.benchmarks import quality, speed
 from minference_like.commands.flags import SMALL_MODEL
+from minference_like.harness.benchmarks import quality, speed
 from minference_like.kernels import devices
 from minference_like.loading import load_stock
-from minference_like.units import parse_tokens
+from minference_like.utils.units import parse_tokens
 
 
 def records(arguments, device):

@@ -4,8 +4,10 @@ Names load on first use, so importing the package imports neither PyTorch nor Tr
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from .compat.moved import MovedModules
 from .errors import DoesNotFitError as DoesNotFitError
 from .errors import FormatError as FormatError
 from .errors import InputError as InputError
@@ -15,41 +17,42 @@ from .errors import NumericsError as NumericsError
 from .errors import OptionError as OptionError
 from .errors import UnsupportedCallError as UnsupportedCallError
 from .errors import UnsupportedModelError as UnsupportedModelError
-from .versions import check_versions
+from .utils.versions import check_versions
 
 if TYPE_CHECKING:
-    from .cost import prefill_time as prefill_time
+    from .compat.dropin.config import MInferenceConfig as MInferenceConfig
+    from .compat.dropin.kernels import block_sparse_attention as block_sparse_attention
+    from .compat.dropin.kernels import streaming_forward as streaming_forward
+    from .compat.dropin.kernels import vertical_slash_sparse_attention as vertical_slash_sparse_attention
+    from .compat.dropin.patcher import MInference as MInference
+    from .compat.dropin.patcher import get_support_models as get_support_models
+    from .compat.legacy import register_legacy_models as register_legacy_models
     from .document import Document as Document
-    from .dropin.config import MInferenceConfig as MInferenceConfig
-    from .dropin.kernels import block_sparse_attention as block_sparse_attention
-    from .dropin.kernels import streaming_forward as streaming_forward
-    from .dropin.kernels import vertical_slash_sparse_attention as vertical_slash_sparse_attention
-    from .dropin.patcher import MInference as MInference
-    from .dropin.patcher import get_support_models as get_support_models
     from .functional import attention as attention
     from .harness.needle import needle_grid as needle_grid
     from .harness.results import compare as compare
     from .harness.runner import evaluate as evaluate
-    from .legacy import register_legacy_models as register_legacy_models
     from .loading import load as load
+    from .memory.cost import prefill_time as prefill_time
+    from .memory.planner import plan as plan
     from .patches.api import patch as patch
     from .patches.api import report as report
     from .patches.api import unpatch as unpatch
     from .patches.registry import Family as Family
     from .patches.registry import register as register
-    from .planner import plan as plan
 
 __version__ = "0.1.0"
+sys.meta_path.insert(0, MovedModules())
 
 _MODULES = {
     "functional": ["attention"],
     "document": ["Document"],
-    "planner": ["plan"],
-    "cost": ["prefill_time"],
-    "legacy": ["register_legacy_models"],
-    "dropin.config": ["MInferenceConfig"],
-    "dropin.kernels": ["block_sparse_attention", "streaming_forward", "vertical_slash_sparse_attention"],
-    "dropin.patcher": ["MInference", "get_support_models"],
+    "memory.planner": ["plan"],
+    "memory.cost": ["prefill_time"],
+    "compat.legacy": ["register_legacy_models"],
+    "compat.dropin.config": ["MInferenceConfig"],
+    "compat.dropin.kernels": ["block_sparse_attention", "streaming_forward", "vertical_slash_sparse_attention"],
+    "compat.dropin.patcher": ["MInference", "get_support_models"],
     "harness.needle": ["needle_grid"],
     "harness.results": ["compare"],
     "harness.runner": ["evaluate"],

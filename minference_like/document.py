@@ -1,27 +1,32 @@
 """`Document`: prefill a text once, then ask about it many times."""
 
+import contextlib
 import json
 import os
 import threading
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import DynamicCache
 
 from . import chat
 from .caches import CACHES, saving
-from .checkpoints import weights_digest
+from .caches.state import Generation
 from .errors import FormatError, InputError, OptionError, UnsupportedCallError
-from .files import atomic
-from .patches import generation, placement
-from .patches.adoption import adopt
+from .memory.fit import Job
+from .memory.placement import device_of
+from .patches.adoption import adopt, new_cache
 from .patches.api import find_patch
 from .patches.compat import CACHE
+from .patches.decoder import arrange
+from .patches.images import without_image_offsets
+from .patches.inspection import layer_config
 from .patches.state import Patch
-from .planning.fit import Job
-from .settings import check_int
+from .utils.checkpoints import weights_digest
+from .utils.files import atomic
+from .utils.settings import check_int
 
 FORMAT, VERSION = "minference_like.document", 1
 _PROBE = "A probe of the tokenizer: 12345, naïve, 你好.\n"
@@ -31,29 +36,37 @@ _SETTINGS = ("num_attention_heads", "num_key_value_heads", "rms_norm_eps", "dual
 
 
 def _patch_of(model: Any) -> Patch:
-    if (patch := find_patch(model)) is None or not patch.top.can_generate():
+    if (patch := find_patch(model)) is None or not patch.spec.top.can_generate():
         raise UnsupportedCallError(
             "A Document needs a patched language model. Call minference_like.patch(model) first."
         )
     return patch
 
 
-def _forget_lengths(patch: Patch) -> None:
-    """Dynamic RoPE keeps the scale of the longest context so far, until it meets a short one."""
-    device = placement.device_of(patch.layers[0])
-    patch.part("rotary")(torch.zeros(1, 1, 1, device=device), torch.zeros(1, 1, dtype=torch.long, device=device))
+@contextlib.contextmanager
+def _fresh_positions(patch: Patch) -> Iterator[None]:
+    """Keep what the model remembers of other prompts out of this one's positions."""
+    spec, rotary = patch.spec, patch.spec.rotary
+    # Dynamic RoPE keeps the scale of the longest context so far, until it meets a short one.
+    kinds, zero = getattr(rotary, "rope_type", ""), torch.zeros(1, 1, 1, device=device_of(spec.modules[0]))
+    for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+        if "dynamic" in kind:
+            rotary(zero, zero[0].long(), *filter(None, [layer_type]))
+    with without_image_offsets(spec):
+        yield
 
 
 def _identity(patch: Patch, tokenizer: Any) -> dict[str, Any]:
     """What must be the same for a cache to be of use."""
-    config = patch.base.config
-    rope = {**config.rope_parameters, "partial_rotary_factor": config.rope_parameters.get("partial_rotary_factor", 1.0)}
+    spec, config = patch.spec, patch.spec.config
+    rope = {"partial_rotary_factor": 1.0, **(getattr(config, "rope_parameters", None) or {})}
+    first = layer_config(config, 0)
     identity = {
         "architecture": config.model_type,
-        "dtype": str(patch.base.dtype),
-        "settings": [[getattr(config, name, None) for name in _SETTINGS], patch.family.shape(config, 1).windows],
+        "dtype": str(spec.decoder.dtype),
+        "settings": [[getattr(first, name, None) for name in _SETTINGS], [layer.window for layer in spec.layers]],
         "positions": {name: value for name, value in rope.items() if value is not None and name != "type"},
-        "weights": weights_digest(patch.base),
+        "weights": weights_digest(spec.decoder),
         "tokenizer": chat.encode(tokenizer, _PROBE),
     }
     return json.loads(json.dumps(identity))  # type: ignore[no-any-return]
@@ -74,22 +87,24 @@ class Document:
         if not isinstance(text, str) or not text.strip():
             raise InputError("The document is empty, or is not text. Pass a string with something in it.")
         self._open(model, tokenizer, torch.tensor(chat.user_turn(tokenizer)[0] + chat.encode(tokenizer, text.rstrip())))
-        with generation.expecting(256):
+        self._state.generation = Generation(max_new_tokens=256)
+        with _fresh_positions(_patch_of(model)):
             model(input_ids=self.ids[None].to(model.device), logits_to_keep=1, use_cache=True, **{CACHE: self._cache})
+        self._state.generation = None
         self._seal()
 
     def _open(self, model: Any, tokenizer: Any, ids: torch.Tensor) -> None:
         patch = _patch_of(model)
-        _forget_lengths(patch)
         self.model, self.tokenizer, self.ids = model, tokenizer, ids
-        self._cache, self._lock, self._storage = DynamicCache(), threading.Lock(), _storage(patch)
-        adopt(self._cache, patch.options.policy, patch.family.shape(patch.base.config, 1).windows, patch.family.latent)
+        self._cache, self._lock, self._storage = new_cache(patch.spec), threading.Lock(), _storage(patch)
+        self._state = adopt(self._cache, patch.spec, patch.options.policy)
 
     def _seal(self) -> None:
-        """Sealed tokens are never rounded or dropped later, so cropping a question off restores the cache exactly."""
-        for layer in self._cache.layers:
+        """Sealed tokens are never quantised or dropped later, so rolling a question back restores the cache exactly."""
+        for layer in self._state.attention.values():
             layer.store.seal(as_it_is=True)
-            layer.record_past = True
+            layer.held_at = self.tokens
+        self._read = self._state.checkpoint()
 
     @property
     def tokens(self) -> int:
@@ -106,30 +121,29 @@ class Document:
         options = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, **options}
         if (options["num_beams"], options["num_return_sequences"], options["use_cache"]) != (1, 1, True):
             raise OptionError("A Document answers with one sequence on its own cache. Leave out beams and use_cache.")
-        _forget_lengths(_patch_of(self.model))
         turn = chat.encode(self.tokenizer, f"\n\n{question}") + chat.user_turn(self.tokenizer)[1]
         ids = torch.cat([self.ids, torch.tensor(turn)])
-        with self._lock:
+        with self._lock, _fresh_positions(_patch_of(self.model)):
             try:
                 return chat.generate(self.model, self.tokenizer, ids, max_new_tokens, **options, **{CACHE: self._cache})
             finally:
-                for layer in self._cache.layers:
-                    layer.crop(self.tokens - layer.get_seq_length())
+                self._state.roll_back(self._read)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the cache to one safetensors file. An earlier file stays whole until the new one is."""
         with self._lock:
-            layers = self._cache.layers
+            state, count = self._state, len(self._cache.layers)
             facts = {
                 "model": self.model.config.name_or_path
                 and os.path.basename(self.model.config.name_or_path.rstrip("/")),
                 "identity": _identity(_patch_of(self.model), self.tokenizer),
                 "storage": self._storage,
-                "layers": [saving.describe(layer) for layer in layers],
+                "layers": [saving.describe(state.attention[i]) if i in state.attention else None for i in range(count)],
             }
-            tensors = {"ids": self.ids, **dict(saving.named_tensors(layers))}
-            if (width := getattr(self._cache, "first_width", None)) is not None:
-                facts["first_width"] = width
+            tensors = {"ids": self.ids, **dict(saving.named_tensors(state.attention))}
+            tensors.update(saving.state_tensors(state.recurrent))
+            if state.first_width is not None:
+                facts["first_width"] = state.first_width
             try:
                 with atomic(path) as file:
                     saving.write(file, tensors, {"format": FORMAT, "version": str(VERSION), "facts": json.dumps(facts)})
@@ -155,16 +169,14 @@ class Document:
                 facts = _checked(path, file.metadata() or {}, patch, tokenizer)
                 self = cls.__new__(cls)
                 self._open(model, tokenizer, file.get_tensor("ids").clone())
-                layers, shape = self._cache.layers, patch.family.shape(patch.base.config, patch.base.dtype.itemsize)
-                homes = placement.arrange(
-                    patch, shape, Job(1, past=self.tokens, future=256), layers, is_prompt=True
-                ).homes
-                for index, (layer, home) in enumerate(zip(layers, homes, strict=True)):
-                    layer.store.device = home
-                    saving.restore(layer, index, facts["layers"][index], file.get_tensor)
-                    layer.record_past = True
-                if "first_width" in facts:
-                    self._cache.first_width = facts["first_width"]
+                state = self._state
+                places = arrange(patch, state, Job(1, past=self.tokens, future=256), is_prompt=True).devices
+                for index, layer in state.attention.items():
+                    saving.restore(layer, index, facts["layers"][index], file.get_tensor, places[index])
+                for index, mixer in state.recurrent.items():
+                    saving.restore_state(mixer, index, file, self.tokens, places[index])
+                state.first_width = facts.get("first_width")
+                self._seal()
         except (SafetensorError, json.JSONDecodeError, KeyError, IndexError) as error:
             raise FormatError(
                 f"{path} is truncated, damaged or no saved document ({error}). Save the document again."

@@ -11,7 +11,7 @@ from .kernels.engine import Engine
 from .kernels.pieces import Piece, Source
 from .patterns import PATTERNS, Context, Dense, Pattern
 from .patterns.apply import Tally, attend
-from .settings import build
+from .utils.settings import build
 
 _CHUNK = 8192  # Queries per block table, since a whole prompt's table is quadratic.
 

@@ -1,20 +1,28 @@
 """`load`: a model and its tokenizer, patched, in one call."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
-from .checkpoints import check_weights
-from .errors import InputError, MinferenceError
+from .compat.legacy import register_legacy_models
+from .errors import InputError, MinferenceError, UnsupportedModelError
 from .kernels import devices
-from .legacy import register_legacy_models
 from .patches.api import apply, make_options
-from .patches.registry import family_of
+from .patches.inspection import inspect_model
+from .utils.checkpoints import check_weights
 
 _HUB = ("revision", "cache_dir", "token", "local_files_only", "subfolder", "trust_remote_code")
 _LOADING = (
@@ -55,6 +63,26 @@ def load_config(name_or_path: str | os.PathLike[str], **hub: Any) -> Any:
         return AutoConfig.from_pretrained(name, **{"trust_remote_code": False, **hub})
 
 
+def auto_class(config: Any) -> Any:
+    """Some vision-language models, such as Mistral 3, are not listed as causal language models."""
+    only_with_images = (
+        type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    return AutoModelForImageTextToText if only_with_images else AutoModelForCausalLM
+
+
+def meta_model(config: Any, **options: Any) -> Any:
+    """A model with the shapes of its weights alone. `options` go to `from_config`."""
+    config = copy.deepcopy(config)
+    config._attn_implementation = None
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and auto_class(config) is AutoModelForCausalLM:
+        raise UnsupportedModelError(
+            f"Transformers has no causal language model of type {config.model_type!r}. Give the name or config of one."
+        )
+    with torch.device("meta"):
+        return auto_class(config).from_config(config, trust_remote_code=False, **options)
+
+
 def default_dtype(config: Any, device: torch.device) -> torch.dtype:
     """fp32 on a CPU, where halves are often slower; on a card, the checkpoint's 16-bit type or else bf16."""
     if device.type == "cpu":
@@ -65,8 +93,8 @@ def default_dtype(config: Any, device: torch.device) -> torch.dtype:
 def load_stock(name_or_path: str | os.PathLike[str], to_patch: bool = False, **options: Any) -> tuple[Any, Any]:
     name, hub = os.fspath(name_or_path), {key: options[key] for key in _HUB if key in options}
     config, device = load_config(name, **hub), devices.default_device()
-    if to_patch:
-        family_of(config)
+    if to_patch and not hub.get("trust_remote_code"):  # Refuse what we can before any weights are fetched.
+        inspect_model(meta_model(config))
     with _finding("the tokenizer", name):
         tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **hub})
     if "torch_dtype" not in options:
@@ -76,7 +104,7 @@ def load_stock(name_or_path: str | os.PathLike[str], to_patch: bool = False, **o
     if device.type != "cpu" and not options.keys() & {"tp_plan", "distributed_config"}:
         options.setdefault("device_map", device)
     with _finding("the weights", name):
-        model, info = AutoModelForCausalLM.from_pretrained(
+        model, info = auto_class(config).from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, **{"trust_remote_code": False, **options}
         )
     check_weights(name, info)

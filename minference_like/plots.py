@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .units import GIB
-from .versions import require
+from .utils.units import GIB
+from .utils.versions import require
 
 
 def _figure(rows: int, columns: int, width: float = 4.6, height: float = 3.6) -> tuple[Any, list[Any]]:
@@ -48,8 +48,8 @@ def memory(models: Sequence[Any], cards: Sequence[str] = ("24GiB", "80GiB"), **o
 
     `options` go to `plan`.
     """
-    from .planner import plan
-    from .units import parse_bytes
+    from .memory.planner import plan
+    from .utils.units import parse_bytes
 
     figure, panels = _figure(1, len(models))
     lengths = [2**power for power in range(14, 21)]
@@ -70,7 +70,7 @@ def attention_maps(
     model: Any, input_ids: Any, heads: Sequence[tuple[int, int]], attn: str = "sparse", **attn_kwargs: Any
 ) -> Any:
     """The true attention of each (layer, head), block by block, with a dot on the blocks that the pattern reads."""
-    from .benchmarks.maps import block_maps
+    from .harness.benchmarks.maps import block_maps
 
     figure, panels = _figure(1, len(heads), 4.0, 4.2)
     norm = require("matplotlib.colors", "plot").LogNorm(1e-4, 1, clip=True)

@@ -10,7 +10,7 @@ from support import ROOT, byte_tokenizer, tiny
 import minference_like as ml
 from minference_like import chat
 from minference_like.commands import main
-from minference_like.reading import read_text
+from minference_like.utils.reading import read_text
 
 TEXT = "Première ligne {x}.\n第二行\n"
 

@@ -6,14 +6,13 @@ from support import needs_fake_card, needs_triton, tiny, tiny_config
 from torch.utils.flop_counter import FlopCounterMode
 
 import minference_like as ml
-from minference_like import cost
-from minference_like.benchmarks.fake_card import fake_model
-from minference_like.benchmarks.traffic import Traffic
+from minference_like.harness.benchmarks.fake_card import fake_model
+from minference_like.harness.benchmarks.traffic import Traffic
 from minference_like.kernels import devices
 from minference_like.kernels.selection import Chunk
+from minference_like.memory import cost, counts, gpus
 from minference_like.patterns.sparse import Sparse
-from minference_like.planning import counts, gpus
-from minference_like.presets import preset_config
+from minference_like.utils.presets import preset_config
 
 pytestmark = pytest.mark.cpu
 

@@ -9,7 +9,7 @@ from support import cache_of, close, on, pair, prompt, tiny
 
 import minference_like as ml
 from minference_like import MInference, MInferenceConfig, get_support_models
-from minference_like.benchmarks.fake_card import LiveBytes
+from minference_like.harness.benchmarks.fake_card import LiveBytes
 from minference_like.patches.api import find_patch
 
 

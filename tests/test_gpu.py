@@ -11,7 +11,7 @@ from support import DEVICE, HAS_TRITON, cache_of, needs_triton, on
 from transformers import AutoModelForCausalLM
 
 import minference_like as ml
-from minference_like.benchmarks import speed
+from minference_like.harness.benchmarks import speed
 from minference_like.kernels import devices, engine, library, selector, selfcheck, triton_backend
 from minference_like.kernels.engine import Engine
 from minference_like.kernels.fp8 import why_not_fp8
@@ -21,7 +21,7 @@ from minference_like.kernels.reference import error_bound, reference
 from minference_like.kernels.selfcheck import Problem
 from minference_like.patterns import Context
 from minference_like.patterns.a_shape import AShape
-from minference_like.presets import preset_config
+from minference_like.utils.presets import preset_config
 
 pytestmark = pytest.mark.cpu
 ON_GPU = DEVICE == "cuda"

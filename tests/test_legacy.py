@@ -12,10 +12,10 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 
 import minference_like as ml
 from minference_like import chat
-from minference_like.benchmarks.fake_card import measure
-from minference_like.legacy.chatglm_chat import parse_reply
-from minference_like.presets import preset_config
-from minference_like.units import GIB
+from minference_like.compat.legacy.chatglm_chat import parse_reply
+from minference_like.harness.benchmarks.fake_card import measure
+from minference_like.utils.presets import preset_config
+from minference_like.utils.units import GIB
 
 FORMATS = ["chatglm", "qwen"]
 needs_real = pytest.mark.skipif(not (SHARED / "legacy").is_dir(), reason="the real configs and vocabularies are absent")

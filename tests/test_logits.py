@@ -9,7 +9,7 @@ import torch
 from support import close, pair, prompt, watch_tokens
 
 import minference_like as ml
-from minference_like.benchmarks.fake_card import LiveBytes
+from minference_like.harness.benchmarks.fake_card import LiveBytes
 
 MASK = prompt(40, 2) > 100
 CHEAP = {

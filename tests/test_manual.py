@@ -11,7 +11,7 @@ from minference_like.caches import CACHES
 from minference_like.commands import main
 from minference_like.patches.registry import FAMILIES
 from minference_like.patterns import PATTERNS
-from minference_like.settings import option_names
+from minference_like.utils.settings import option_names
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -5,10 +5,10 @@ import torch
 from support import needs_fake_card, padded, pair, prompt, tiny_config
 
 import minference_like as ml
-from minference_like.benchmarks.fake_card import LiveBytes, fake_model, measure
 from minference_like.commands import main
-from minference_like.presets import preset_config
-from minference_like.units import GIB
+from minference_like.harness.benchmarks.fake_card import LiveBytes, fake_model, measure
+from minference_like.utils.presets import preset_config
+from minference_like.utils.units import GIB
 
 LARGE, SMALL = {0: "76GiB", "cpu": "100GiB"}, {0: "22GiB", "cpu": "160GiB"}
 pytestmark = [pytest.mark.filterwarnings("ignore:.*cache layers do not fit"), pytest.mark.cpu]

@@ -20,8 +20,8 @@ from support import (
 )  # fmt: skip
 
 import minference_like as ml
-from minference_like.benchmarks.fake_card import fake_model
 from minference_like.caches.quest import Quest
+from minference_like.harness.benchmarks.fake_card import fake_model
 from minference_like.kernels import devices
 from minference_like.kernels.engine import Engine
 from minference_like.kernels.pieces import Piece, Source

@@ -23,7 +23,7 @@ from transformers import AttentionInterface
 
 import minference_like as ml
 from minference_like import chat
-from minference_like.benchmarks.fake_card import LiveBytes
+from minference_like.harness.benchmarks.fake_card import LiveBytes
 from minference_like.patterns import sparse
 
 

@@ -9,10 +9,10 @@ from transformers import DynamicCache
 
 import minference_like as ml
 from minference_like.caches import segments, store
-from minference_like.kernels import devices
+from minference_like.kernels import devices, pinned
 from minference_like.kernels.pieces import Piece
-from minference_like.patches import decoder, placement, run
-from minference_like.planning import fit
+from minference_like.memory import fit, usage
+from minference_like.patches import decoder
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def small_segments(monkeypatch):
 @pytest.fixture
 def as_a_card(monkeypatch):
     """The planner takes the CPU for a card with a host beside it."""
-    monkeypatch.setattr(run, "can_spill", lambda device: True)
+    monkeypatch.setattr(usage, "can_spill", lambda device: True)
 
 
 @pytest.mark.parametrize("host_attention", [False, True])
@@ -50,14 +50,14 @@ def test_offloading_is_exact(family, config, host_attention, monkeypatch, device
 def test_ever_less_memory_gives_the_same_logits(as_a_card, monkeypatch, attn):
     """Down through hidden states on the host, layers on the host, and a layer that comes back in segments."""
     _, ours = pair(config={"num_hidden_layers": 4}, attn=attn, dense_below=0, chunk_size=128)
-    expected, seen, arrange = generated(ours, input_ids=prompt(2000))[1], set(), placement.arrange
+    expected, seen, arrange = generated(ours, input_ids=prompt(2000))[1], set(), decoder.arrange
 
-    def spy(patch, shape, job, layers, is_prompt):
-        plan = arrange(patch, shape, job, layers, is_prompt)
-        seen.add((plan.hidden_on_host, layers[-1].store.on_host, plan.stages[0] < 2000))
+    def spy(patch, state, *args, **kwargs):
+        plan, last = arrange(patch, state, *args, **kwargs), state.attention[3].store
+        seen.add((plan.hidden_on_host, last.on_host, last.stage < 2000))
         return plan
 
-    monkeypatch.setattr(placement, "arrange", spy)
+    monkeypatch.setattr(decoder, "arrange", spy)
     for kib in (3700, 3200, 2500, 1850, 1300):
         ml.patch(ours, attn=attn, dense_below=0, chunk_size=128, max_memory=kib * 1024)
         close(generated(ours, input_ids=prompt(2000))[1], expected)
@@ -146,7 +146,7 @@ def test_segments_nearly_fill_their_pinned_allocations(shape, monkeypatch):
     monkeypatch.setattr(segments, "SEGMENT", 32768)
     token = torch.empty(shape, dtype=torch.bfloat16)
     size = segments.segment_tokens(Piece(token, token)) * token.nbytes
-    assert 0.99 < size / devices.pinned_bytes(size) <= 1
+    assert 0.99 < size / pinned.block_bytes(size) <= 1
 
 
 def test_the_container_limit_counts(tmp_path):
@@ -156,9 +156,9 @@ def test_the_container_limit_counts(tmp_path):
         "memory.stat": "anon 5\ninactive_file 200\n",
     }.items():
         (tmp_path / name).write_text(text)
-    assert devices.free_host_bytes(tmp_path) == 500
+    assert usage.free_host_bytes(tmp_path) == 500
     (tmp_path / "memory.max").write_text("max\n")
-    assert devices.free_host_bytes(tmp_path) > 2**20
+    assert usage.free_host_bytes(tmp_path) > 2**20
 
 
 @pytest.mark.cpu

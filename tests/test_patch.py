@@ -1,4 +1,4 @@
-"""Patching, undoing, registering and refusing."""
+"""Patching, undoing and refusing."""
 
 import copy
 import io
@@ -10,7 +10,7 @@ from support import cache_of, close, on, padded, pair, prompt, tiny, tiny_config
 from transformers import AutoModel, AutoModelForSequenceClassification, DynamicCache, StaticCache
 
 import minference_like as ml
-from minference_like.patches import registry, undo
+from minference_like.patches import undo
 
 
 def snapshot(model):
@@ -60,34 +60,6 @@ def test_an_adapter_is_found_through():
     close(ours(prompt(50)).logits, stock(prompt(50)).logits)
     assert torch.equal(*(model.generate(input_ids=prompt(50), max_new_tokens=4) for model in (ours, stock)))
     assert ml.report(ours).tokens == 50
-
-
-@pytest.fixture
-def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "FAMILIES", dict(registry.FAMILIES))
-
-
-def test_registering_a_family_that_scales_its_logits(own_registry):
-    stock = tiny("granite", logits_scaling=4.0, embedding_multiplier=2.0)
-    with pytest.raises(ml.UnsupportedModelError, match=r"register\(minference_like.Family\(model_type='granite'\)\)"):
-        ml.patch(stock)
-    ml.register(ml.Family(model_type="granite"))
-    ours, ids = ml.patch(copy.deepcopy(stock), chunk_size=16), prompt(50)
-    close(ours(ids).logits[:, 7], stock(ids).logits[:, 7])
-    close(ours(ids, labels=ids).loss, stock(ids, labels=ids).loss)
-
-
-def test_granite_with_mamba_layers_is_refused_by_that_name():
-    with pytest.raises(ml.UnsupportedModelError, match="Layer 1 .* Mamba.*granite-4.0-350m"):
-        ml.patch(tiny("granitemoehybrid", layer_types=["attention", "mamba"], mamba_d_state=4))
-
-
-def test_attention_arguments_that_change_the_result_are_refused(own_registry):
-    ml.register(ml.Family("gemma2"))
-    with pytest.raises(ml.UnsupportedModelError, match="softcap"):
-        ml.patch(tiny("gemma2"))(prompt(5))
-    stock, ours = pair("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": 2.0}, chunk_size=16)
-    close(ours(prompt(50)).logits, stock(prompt(50)).logits)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from support import cache_of, close, pair, prompt
 import minference_like as ml
 from minference_like.caches import segments, store
 from minference_like.kernels import devices, pinned
-from minference_like.patches import run
+from minference_like.memory import usage
 
 pytestmark = pytest.mark.cpu
 
@@ -41,7 +41,7 @@ def allocator(monkeypatch):
         monkeypatch.setattr(module, "SEGMENT", 256)
     monkeypatch.setattr(pinned, "MEMORY", Allocator())
     monkeypatch.setattr(devices.Link, "pins", True)
-    monkeypatch.setattr(run, "can_spill", lambda device: True)
+    monkeypatch.setattr(usage, "can_spill", lambda device: True)
     return pinned.MEMORY
 
 
@@ -67,8 +67,8 @@ def test_idle_blocks_count_as_free_and_give_way_to_other_sizes(allocator, monkey
     _, ours = pair(kv="offload")
     ours(prompt(1024))
     pins, total = allocator.pins, allocator.bytes
-    monkeypatch.setattr(devices, "free_host_bytes", lambda: total + 1000 - allocator.bytes)
-    monkeypatch.setattr(devices, "free_bytes", lambda device: 2**30)
+    monkeypatch.setattr(usage, "free_host_bytes", lambda: total + 1000 - allocator.bytes)
+    monkeypatch.setattr(usage, "free_bytes", lambda device: 2**30)
     ours(prompt(768))
     assert allocator.pins == pins
     ours(prompt(120, batch=4))

@@ -7,8 +7,8 @@ import sys
 import torch
 from support import ROOT
 
-from minference_like.benchmarks import captured
-from minference_like.benchmarks.card import CHECKS, STAGES
+from minference_like.harness.benchmarks import captured
+from minference_like.harness.benchmarks.card import CHECKS, STAGES
 
 
 def script(name, *flags, cwd):

@@ -19,9 +19,9 @@ from transformers import AutoTokenizer
 
 import minference_like as ml
 from minference_like import chat, samples
-from minference_like.benchmarks import captured, long_prompt, quality
 from minference_like.commands import main
 from minference_like.functional import run_pattern
+from minference_like.harness.benchmarks import captured, long_prompt, quality
 from minference_like.kernels.engine import Engine
 from minference_like.kernels.fp8 import why_not_fp8
 from minference_like.kernels.masks import END, Mask

@@ -12,8 +12,8 @@ import minference_like as ml
 from minference_like.kernels.engine import Engine
 from minference_like.kernels.masks import Mask
 from minference_like.kernels.pieces import Piece
-from minference_like.patches.placement import weight_bytes
-from minference_like.units import GIB
+from minference_like.memory.placement import weight_bytes
+from minference_like.utils.units import GIB
 
 
 class Opaque(nn.Module):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..kernels.pieces import Piece
 from ..patterns import Context
-from ..settings import check_choice
+from ..utils.settings import check_choice
 
 
 class Geometry(NamedTuple):
@@ -33,6 +33,7 @@ class Policy:
     rounds: ClassVar[bool] = False  # `store` loses precision.
     evicts: ClassVar[bool] = False  # `keep` drops tokens.
     skims: ClassVar[bool] = False  # `decode` reads only some tokens.
+    takes_sinks: ClassVar[bool] = False  # `decode` honours `context.sinks`.
 
     def __post_init__(self) -> None:
         check_choice("offload", self.offload, (False, True))
@@ -68,6 +69,10 @@ class Policy:
     def index_bytes(self, geometry: Geometry, tokens: int) -> int:
         """What `decode` keeps on the card for one row of one layer, wherever the layer lives."""
         return 0
+
+    def exact(self) -> "Policy":
+        """A cache that is placed as this one is, and loses nothing."""
+        return Policy(self.offload, self.host_attention) if self.rounds or self.evicts or self.skims else self
 
     def check_geometry(self, geometry: Geometry) -> None:
         """Raise if the options do not fit heads of this shape."""

@@ -1,7 +1,7 @@
 """A `Store` behind Transformers' cache-layer interface, so that it can sit in an ordinary `DynamicCache`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from ..kernels.pieces import Piece, plain
 from .base import Policy
 from .store import Store
 
+_OTHER_FORMAT = "This model caches other tensors when it is patched than when it is not. Start from an empty cache."
+
 
 class CacheLayer(CacheLayerMixin):
     """Positions are the columns of the attention mask, whatever has been dropped since."""
@@ -21,16 +23,41 @@ class CacheLayer(CacheLayerMixin):
 
     def __init__(self, policy: Policy, window: int = END, latent: bool = False) -> None:
         self.store, self.window, self.latent = Store(policy), window, latent
-        self.is_sliding, self.is_croppable = window < END, not policy.evicts
-        self.record_past = False
-        self.reset()
+        self.is_croppable, self.record_past = not policy.evicts, False
+        self._forget()
 
-    def reset(self) -> None:
+    def _forget(self) -> None:
         self.store.clear()
         self.evicted_at = 0  # The length when tokens were evicted.
         self.row_starts: list[int] | None = None  # After eviction, where the kept tokens of each row begin.
-        self.derived: dict[str, Any] = {}  # Whatever attention has worked out for this prompt, to use again.
-        self.planned_until = 0  # The length up to which this layer's placement holds.
+        self.up_projection: tuple[Tensor, Tensor] | None = None  # Latent attention's, as it was in the last prompt.
+        self.held_at = END  # A length that the cache must be able to return to, however far its window slides.
+        self.format: Literal["stock", "own"] | None = None  # Known once it matters; see `note_own_format`.
+
+    def reset(self) -> None:
+        self._forget()
+
+    @property
+    def is_sliding(self) -> bool:
+        return self.window < END
+
+    def take_over(self, keys: Tensor, values: Tensor, length: int) -> None:
+        """Begin with the contents of a stock model's cache layer."""
+        piece = self.as_piece(keys, values, length - keys.shape[2]).map(Tensor.detach)
+        self.store.fill([piece], keys.device, sealed=False)
+        self.store.seal(as_it_is=not self.store.policy.rounds)
+        self.format = "stock"
+
+    def keep_only(self, kept: Piece, row_starts: list[int]) -> None:
+        """Evict all tokens but these."""
+        self.store.fill([kept], self.store.device, sealed=False)
+        self.evicted_at, self.row_starts = kept.stop, row_starts
+
+    def note_own_format(self) -> None:
+        """The model changes keys or values between its cache and its attention, and we hold the changed ones."""
+        if self.format == "stock":
+            raise UnsupportedCallError(_OTHER_FORMAT)
+        self.format = "own"
 
     @property
     def is_initialized(self) -> bool:  # type: ignore[override]
@@ -66,6 +93,8 @@ class CacheLayer(CacheLayerMixin):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Lets a stock model go on from this cache."""
+        if self.format == "own":
+            raise UnsupportedCallError(_OTHER_FORMAT)
         if self.evicted_at:
             raise UnsupportedCallError(
                 "Tokens were evicted from this cache, so only a patched model can go on from it."
@@ -83,10 +112,10 @@ class CacheLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return self.window if self.is_sliding else -1
 
-    def slide(self) -> None:
-        """Let go of what has left the sliding window, unless the cache is going to be rolled back."""
+    def slide(self, length: int = END) -> None:
+        """Let go of what has left the sliding window by that length, unless the cache is going to be rolled back."""
         if self.is_sliding and not self.record_past:
-            self.store.drop_before(self.store.length - self.window + 1)
+            self.store.drop_before(min(self.store.length, self.held_at, length) - self.window + 1)
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         if self.store.policy.evicts:
@@ -99,11 +128,14 @@ class CacheLayer(CacheLayerMixin):
     def crop(self, tokens_to_remove: int | Tensor) -> None:
         """A negative count removes that many tokens; a positive one, as in Transformers 5.17, is the length to keep."""
         count, length = int(tokens_to_remove), self.store.length
-        target = min(count, length) if count > 0 else max(length + count, 0)
-        if target == length:
-            return
+        self.truncate(count if count > 0 else max(length + count, 0))
+
+    def truncate(self, target: int) -> None:
+        """Keep the keys and values of the first `target` columns."""
         if target == 0:
-            return self.reset()
+            return self._forget()
+        if target >= self.store.length:
+            return
         if target < self.evicted_at:
             raise UnsupportedCallError(
                 f"Cannot crop to {target} tokens: the first {self.evicted_at} were thinned out by eviction. "
@@ -115,11 +147,9 @@ class CacheLayer(CacheLayerMixin):
                 "Call cache.activate_past_recording() before adding the tokens that you will remove."
             )
         self.store.cut_back(target)
-        self.derived.pop("index", None)
 
     def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
         self.store.change_rows(change)
-        self.derived.pop("index", None)
         if self.row_starts is not None:
             self.row_starts = change(torch.tensor(self.row_starts)).tolist()
 
@@ -131,7 +161,6 @@ class CacheLayer(CacheLayerMixin):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._change_rows(lambda x: x.repeat_interleave(repeats, 0))
-        self.planned_until = 0
 
     def offload(self) -> None:
         self.store.move(on_host=True)

@@ -7,7 +7,7 @@ from ..errors import OptionError
 from ..kernels.masks import cdiv
 from ..kernels.packed import pack
 from ..kernels.pieces import Piece, plain
-from ..settings import check_choice, check_int
+from ..utils.settings import check_choice, check_int
 from . import segments
 from .base import Geometry, Policy
 

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ..kernels.masks import Mask, cdiv
+from ..kernels.merge import with_sinks
 from ..kernels.pieces import Piece, Source, plain
 from ..patterns import Context
 from ..patterns.means import in_blocks
 from ..patterns.profiles import grouped_scores
-from ..settings import check_int
+from ..utils.settings import check_int
 from .base import Geometry, Policy
 
 
@@ -36,6 +37,7 @@ class Quest(Policy):
     token_budget: int = 1024
 
     skims: ClassVar[bool] = True
+    takes_sinks: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,4 +78,5 @@ class Quest(Policy):
         if context.valid is not None:
             valid &= context.valid[0, positions.clamp(max=context.keys - 1)]
         picked, mask = fetch(context.source, positions, q), Mask(positions.shape[1], valid=valid)
-        return context.engine.attend_piece(q.transpose(0, 1), picked, context.scale, mask)[0].transpose(0, 1)
+        out, lse = context.engine.attend_piece(q.transpose(0, 1), picked, context.scale, mask)
+        return with_sinks((out.transpose(0, 1), lse.transpose(0, 1)), context.sinks)

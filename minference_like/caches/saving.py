@@ -1,7 +1,7 @@
 """Cache layers in a safetensors file, written and read one piece at a time.
 
 Piece p of layer l is the tensors `l.p.0`, `l.p.1`, ..., in the order of `Piece.tensors()`. What else it takes to
-rebuild it goes into the JSON that `describe` returns.
+rebuild it goes into the JSON that `describe` returns. State s of a recurrent layer is `l.conv.s` and `l.recurrent.s`.
 """
 
 import json
@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from ..kernels.devices import link_to
 from ..kernels.packed import Packed
 from ..kernels.pieces import SEGMENT, Piece
-from . import segments
 from .layer import CacheLayer
 
 _DTYPES = {
@@ -38,8 +38,8 @@ def describe(layer: CacheLayer) -> dict[str, Any]:
     return {"evicted_at": layer.evicted_at, "row_starts": layer.row_starts, "pieces": pieces}
 
 
-def named_tensors(layers: list[CacheLayer]) -> Iterator[tuple[str, Tensor]]:
-    for index, layer in enumerate(layers):
+def named_tensors(layers: dict[int, CacheLayer]) -> Iterator[tuple[str, Tensor]]:
+    for index, layer in layers.items():
         layer.store.link.drain()
         for number, piece in enumerate(_pieces(layer)):
             yield from ((f"{index}.{number}.{part}", tensor) for part, tensor in enumerate(piece.tensors()))
@@ -63,8 +63,10 @@ def write(file: BinaryIO, tensors: dict[str, Tensor], metadata: dict[str, str]) 
         file.write(tensor.contiguous().cpu().flatten().view(torch.uint8).numpy().data)
 
 
-def restore(layer: CacheLayer, index: int, described: dict[str, Any], read: Callable[[str], Tensor]) -> None:
-    """Fill an empty layer whose device and placement are set."""
+def restore(
+    layer: CacheLayer, index: int, described: dict[str, Any], read: Callable[[str], Tensor], device: torch.device
+) -> None:
+    """Fill an empty layer whose placement is set, and which computes on `device`."""
     store, pieces = layer.store, []
     for number, entry in enumerate(described["pieces"]):
         names = (f"{index}.{number}.{part}" for part in count())
@@ -75,6 +77,27 @@ def restore(layer: CacheLayer, index: int, described: dict[str, Any], read: Call
             return read(next(names)) if layout is None else layout
 
         piece = Piece(operand(entry["keys"]), operand(entry["values"]), entry["start"], on_host=True)
-        pieces.append(piece.map(store.link.keep_on_host) if store.on_host else piece)
-    store.sealed = pieces if store.on_host else segments.to_card(pieces, store.link)
-    store.length, layer.evicted_at, layer.row_starts = pieces[-1].stop, described["evicted_at"], described["row_starts"]
+        pieces.append(piece.map(link_to(device).keep_on_host) if store.on_host else piece)
+    store.fill(pieces, device, sealed=True)
+    layer.evicted_at, layer.row_starts = described["evicted_at"], described["row_starts"]
+
+
+def state_tensors(layers: dict[int, Any]) -> Iterator[tuple[str, Tensor]]:
+    for index, layer in layers.items():
+        for kind, states in (("conv", layer.conv_states), ("recurrent", layer.recurrent_states)):
+            yield from ((f"{index}.{kind}.{number}", x) for number, x in states.items() if x is not None)
+
+
+def restore_state(layer: Any, index: int, file: Any, length: int, device: torch.device) -> None:
+    """Fill an empty recurrent layer from an open safetensors file."""
+    names = set(file.keys())
+    for number in layer.conv_states:
+        if (name := f"{index}.conv.{number}") in names:
+            layer.update_conv_state(file.get_tensor(name).to(device), number)
+        if (name := f"{index}.recurrent.{number}") in names:
+            layer.update_recurrent_state(file.get_tensor(name).to(device), number)
+            layer.has_previous_state[number], layer.device = True, device
+    if not any(layer.has_previous_state.values()):
+        raise KeyError(f"{index}.recurrent.0")
+    if hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear.fill_(length)

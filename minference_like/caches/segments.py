@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from ..kernels.devices import Link, copy_rows, pinned_bytes
+from ..kernels.devices import Link, copy_rows
 from ..kernels.packed import Packed
 from ..kernels.pieces import SEGMENT, Piece
+from ..kernels.pinned import block_bytes
 from .base import Geometry, Policy
 
 
@@ -38,7 +39,7 @@ def segment_tokens(piece: Piece) -> int:
     """Up to `SEGMENT`, and so many that their keys nearly fill a pinned allocation, which is a power of two."""
     keys = piece.tensors()[0]
     size = SEGMENT * keys[:, :, :1].numel() * keys.element_size()
-    fitting = SEGMENT * (pinned_bytes(size + 1) // 2) // size
+    fitting = SEGMENT * (block_bytes(size + 1) // 2) // size
     return fitting // 128 * 128 or SEGMENT
 
 

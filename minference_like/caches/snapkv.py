@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import OptionError
 from ..patterns import Context
 from ..patterns.profiles import by_column
-from ..settings import check_choice, check_int
+from ..utils.settings import check_choice, check_int
 from .base import Geometry, Policy
 
 _POOLS = {"avgpool": F.avg_pool1d, "maxpool": F.max_pool1d}

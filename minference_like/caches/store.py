@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +35,35 @@ class Store:
         self.sealed: list[Piece] = []
         self.tail: Piece | None = None  # Longer than what has been written to it.
         self.sent: list[Piece] = []  # Copies of the tail's front, on their way to the host while the layer computes.
+        self._summaries: dict[int, dict[str, Any]] = {}
+
+    def summaries(self, row: int) -> dict[str, Any]:
+        """Where a policy keeps what it has worked out about a row's tokens. It is emptied when they change."""
+        return self._summaries.setdefault(row, {})
+
+    def fill(self, pieces: list[Piece], device: torch.device, sealed: bool) -> None:
+        """Hold these tokens in place of all others. Unless `sealed`, they are one piece and become the tail."""
+        held = segments.to_card(pieces, devices.link_to(device)) if sealed and not self.on_host else pieces
+        self.clear()
+        self.sealed, self.tail = (held, None) if sealed else ([], held[0])
+        self.length, self.device = pieces[-1].stop, device
+
+    def place_by(self, policy: Policy) -> None:
+        """Change to a policy that stores tokens as the present one does."""
+        self.policy = policy
+
+    def keep_exact(self, tokens: int) -> None:
+        """In the coming prompt, seal the tail whenever it has this many tokens."""
+        self.stage = tokens
+
+    def leave_in_stages(self, tokens: int) -> None:
+        """Send the rest of this prompt to the host, this many tokens at a time."""
+        self.on_host, self.stage = True, tokens
+
+    @property
+    def rows(self) -> int:
+        piece = self.tail or (self.sealed[0] if self.sealed else None)
+        return piece.keys.shape[0] if piece else 0
 
     @property
     def link(self) -> devices.Link:
@@ -146,6 +176,7 @@ class Store:
     def cut_back(self, length: int) -> None:
         """Forget the positions from `length` on."""
         self._drop_copies(length)
+        self._summaries.clear()
         if self.tail and length <= self.tail.start:
             self.tail = None
         self.sealed = [piece.cut(0, length) for piece in self.sealed if piece.start < length]
@@ -169,6 +200,7 @@ class Store:
     def change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
         self.link.drain()
         self._drop_copies(0)
+        self._summaries.clear()
         for index, piece in enumerate(self.sealed):
             self.sealed[index] = piece.map(change).map(self.link.keep_on_host) if piece.on_host else piece.map(change)
         self.tail = self.tail and self.tail.map(change)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..patterns import Context
-from ..settings import check_int
+from ..utils.settings import check_int
 from .base import Geometry, Policy
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from ..errors import InputError
-from ..reading import read_text
+from ..utils.reading import read_text
 from . import flags
 
 

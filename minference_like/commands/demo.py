@@ -9,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 from .. import samples
-from ..tables import Table
-from ..units import show_bytes
+from ..utils.tables import Table
+from ..utils.units import show_bytes
 from . import flags
 
 TOPICS = ("execmodel", "exceptions", "objects", "try", "with", "function", "class", "import", "calls", "del", "assert")
@@ -64,6 +64,7 @@ def _read_and_answer(name: str, options: dict[str, Any] | None) -> Result:
 
     from .. import chat, loading, report
     from ..kernels import devices
+    from ..memory import usage
     from ..patches.compat import CACHE
 
     logging.disable_progress_bar()
@@ -76,7 +77,7 @@ def _read_and_answer(name: str, options: dict[str, Any] | None) -> Result:
         model(prompt[:, :64] if prompt.is_cpu else prompt, logits_to_keep=1, use_cache=False)
         devices.synchronize(model.device)
         began = time.perf_counter()
-        with devices.PeakMemory(model.device) as peak:
+        with usage.PeakMemory(model.device) as peak:
             model(prompt, logits_to_keep=1, use_cache=True, **{CACHE: cache})
             devices.synchronize(model.device)
     seconds, work, answers = time.perf_counter() - began, 1.0 if options is None else report(model).work, []

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import __version__
-from ..tables import Table
-from ..units import show_bytes
-from ..versions import check_versions
+from ..utils.tables import Table
+from ..utils.units import show_bytes
+from ..utils.versions import check_versions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,10 +28,11 @@ def _describe(device: Any) -> Iterator[tuple[str, str]]:
 
     from ..kernels import devices, engine, library
     from ..kernels.selfcheck import Problem
+    from ..memory import usage
 
     dtype = torch.float32 if device.type == "cpu" else torch.float16
     name = f"{torch.cuda.get_device_name(device)} ({devices.architecture(device)}), " if device.type == "cuda" else ""
-    yield f"device {device}", f"{name}{show_bytes(devices.free_bytes(device) or 0)} free"
+    yield f"device {device}", f"{name}{show_bytes(usage.free_bytes(device) or 0)} free"
     reason = engine.why_not_triton(device, dtype) if device.type == "cuda" else "Triton is for CUDA and ROCm cards"
     yield (
         "  back end",

@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
     a = arguments
     choose(a.task, a.synthetic)  # Before the slow imports.
     from .. import chat
-    from ..dropin.patcher import MInference
+    from ..compat.dropin.patcher import MInference
     from ..harness import runner
     from ..harness.evaluation import Evaluation
     from ..harness.processes import Processes

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from ..errors import OptionError, warn
-from ..settings import check_choice, check_int
+from ..utils.settings import check_choice, check_int
 from . import data, prompts, results, synthetic
 from .folder import digest
 from .rules import rouge

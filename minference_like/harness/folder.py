@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..errors import FormatError, InputError
-from ..files import atomic
+from ..utils.files import atomic
 from . import jsonl
 
 VERSION = 1

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import InputError
-from ..reading import detect_encoding
 
 
 def read(path: str | os.PathLike[str], drop_unfinished: bool = False) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -16,7 +15,7 @@ def read(path: str | os.PathLike[str], drop_unfinished: bool = False) -> Iterato
         binary = open(path, "rb")  # noqa: SIM115 - closed with the text wrapper
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a .jsonl file.") from None
-    encoding = detect_encoding(binary.peek(4096))
+    encoding = json.detect_encoding(binary.peek(4))
     # Bad bytes are let through as lone surrogates, so that the error can name their line.
     with io.TextIOWrapper(binary, encoding, "surrogateescape" if "8" in encoding else "replace") as lines:
         for number, line in enumerate(lines, 1):

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import chat
 from ..patches.progress import bar
-from ..settings import check_int, check_number
+from ..utils.settings import check_int, check_number
 from . import prompts, synthetic
 from .rules import PUBLISHED
 from .tasks import TASKS

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import chat
 from ..errors import InputError
-from ..reading import read_text
+from ..utils.reading import read_text
 from .tasks import TASKS
 
 _FIELD = re.compile(r"\{(context|input|question|prefix|func|func_call|OPTION_[A-D])\}")

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from .. import __version__, chat
-from ..checkpoints import weights_digest
 from ..patches.api import find_patch
+from ..utils.checkpoints import weights_digest
 from .evaluation import Evaluation
 from .folder import digest
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FormatError, InputError
-from ..settings import check_choice
-from ..tables import Table, Tabular
-from ..units import show_bytes
-from ..versions import require
+from ..utils.settings import check_choice
+from ..utils.tables import Table, Tabular
+from ..utils.units import show_bytes
+from ..utils.versions import require
 from . import jsonl
 from .corrected import CORRECTED
 from .folder import Predictions

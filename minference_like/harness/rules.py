@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..versions import require
+from ..utils.versions import require
 
 Rule = Callable[[str, Any], float]
 _MARKS = "\n\"'.,?!{}"

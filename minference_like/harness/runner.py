@@ -11,12 +11,12 @@ from typing import Any
 
 from .. import chat
 from ..errors import DoesNotFitError, InputError, OptionError
-from ..kernels import devices
+from ..memory import usage
+from ..memory.fit import CARD_CHUNK, CPU_CHUNK
 from ..patches.api import find_patch, report
 from ..patches.progress import bar
 from ..patterns import PATTERNS
-from ..planning.fit import CARD_CHUNK, CPU_CHUNK
-from ..settings import option_names
+from ..utils.settings import option_names
 from . import prompts, provenance, results, synthetic
 from .evaluation import Evaluation
 from .folder import Predictions, claimed, folder_for, write_settings, write_summary
@@ -38,15 +38,15 @@ class _Runner:
         if job.verbose:
             print(f"{tokenizer.decode(ids[:100])}\n[...]\n{tokenizer.decode(ids[-100:])}", file=sys.stderr)
         prediction, failed, began = "", None, time.perf_counter()
-        with devices.PeakMemory(model.device) as peak:
+        with usage.PeakMemory(model.device) as peak:
             try:
                 prediction = chat.generate(model, tokenizer, ids, job.new_tokens[task], **provenance.GREEDY)
             except (RuntimeError, MemoryError) as error:
-                if not (isinstance(error, DoesNotFitError) or devices.is_out_of_memory(error)):
+                if not (isinstance(error, DoesNotFitError) or usage.is_out_of_memory(error)):
                     raise
                 failed = str(error)
         if failed:
-            devices.release(model.device)
+            usage.release(model.device)
         return {
             "prediction": prediction,
             "ground_truth": prompts.ground_truth(task, record),

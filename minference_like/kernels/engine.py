@@ -1,5 +1,6 @@
 """Choosing a kernel for each piece of attention, and remembering which ones ran."""
 
+import copy
 import functools
 import os
 from collections.abc import Iterable, Iterator
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import OptionError, UnsupportedCallError, warn
-from ..settings import check_choice
+from ..utils.settings import check_choice
 from . import devices, library, selfcheck, torch_backend, triton_backend, tuning
 from .masks import BlockList, Mask
 from .merge import Partial, merge, nothing
@@ -72,21 +73,37 @@ def failure(name: str, problem: Problem) -> str | None:
 
 
 class Engine:
-    """Runs attention on the back end that was asked for. `used` collects the names of the kernels that ran."""
+    """Dispatches attention to a kernel of the back end that was asked for. `used` collects the names of those that ran.
+
+    A layer's soft cap is bound to its engine, so that it holds for every pattern and cache that attends through it.
+    """
 
     def __init__(self, backend: str = "auto") -> None:
         check_choice("backend", backend, BACKENDS)
         self.requested = backend
         self.used: set[str] = set()
-        self.fell_back = False
+        self.distrusted: set[str] = set()
+        self.softcap: float | None = None
         self.prefers_triton = backend == "triton"  # Over library kernels, for dense attention too.
+
+    @property
+    def fell_back(self) -> bool:
+        return "triton" in self.distrusted
+
+    def with_softcap(self, softcap: float | None) -> "Engine":
+        """An engine that caps its scores, and reports to this one."""
+        if softcap == self.softcap:
+            return self
+        engine = copy.copy(self)
+        engine.softcap = softcap
+        return engine
 
     def unrecorded(self) -> "Engine":
         """The same back end, for samples of a few queries, whose kernels do not belong in the report.
 
         Triton takes them in two launches, where a library needs two calls and a merge of eight.
         """
-        engine = Engine(self.requested)
+        engine = Engine(self.requested).with_softcap(self.softcap)
         engine.prefers_triton = True
         return engine
 
@@ -112,7 +129,7 @@ class Engine:
                 f"{message} Try another backend=, dtype or device; see `minference-like doctor`."
             )
         _warn_once(f"{message} The next kernel runs instead, which may be slower.")
-        self.fell_back |= name == "triton"
+        self.distrusted.add(name)
 
     def kernel(self, q: Tensor, piece: Piece, mask: Mask, blocks: BlockList | None) -> str:
         value_width = piece.values.shape[3]
@@ -134,6 +151,7 @@ class Engine:
     def attend_piece(
         self, q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: BlockList | None = None
     ) -> Partial:
+        mask = mask if self.softcap is None else replace(mask, softcap=self.softcap)
         name = self.kernel(q, piece, mask, blocks)
         self.used.add(name)
         return run_kernel(name, q, piece, scale, mask, blocks)
@@ -159,7 +177,8 @@ class Engine:
             if stay:
                 assert seen.link is not None
                 seen.link.drain()
-                host, host_mask = Engine("torch"), replace(mask, valid=None if mask.valid is None else mask.valid.cpu())
+                host = Engine("torch").with_softcap(self.softcap)
+                host_mask = replace(mask, valid=None if mask.valid is None else mask.valid.cpu())
                 out, lse = merge(host.attend_piece(host_q, piece, scale, host_mask) for piece in stay)
                 self.used.add("host")
                 yield out.to(q.device), lse.to(q.device)

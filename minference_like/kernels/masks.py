@@ -17,6 +17,11 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def capped(scores: Tensor, softcap: float | None) -> Tensor:
+    """`scores` under Gemma 2's soft cap, in place."""
+    return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
+
+
 @dataclass(frozen=True)
 class Mask:
     """Causal attention for queries at `offset`, `offset + 1`, ..., narrowed by the other fields."""
@@ -26,6 +31,7 @@ class Mask:
     sink: int = 0  # Keys before this position are exempt from `local`, but not from `window`.
     local: int = END
     valid: Tensor | None = None  # [batch, key positions]; False on padding.
+    softcap: float | None = None  # Each score s becomes softcap * tanh(s / softcap).
 
     def allows(self, q_pos: Tensor, k_pos: Tensor) -> Tensor:
         """The rule without `valid`, on positions that broadcast against each other."""
@@ -33,7 +39,8 @@ class Mask:
         return (behind >= 0) & (behind < self.window) & ((k_pos < self.sink) | (behind < self.local))
 
     def is_causal_only(self, queries: int, first_key: int) -> bool:
-        return self.valid is None and self.offset + queries - first_key <= min(self.window, self.local)
+        plain = self.valid is None and self.softcap is None
+        return plain and self.offset + queries - first_key <= min(self.window, self.local)
 
 
 def query_blocks(offset: int, queries: int, rows: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -27,3 +27,9 @@ def merge(partials: Iterable[Partial]) -> Partial:
         out = out.to(lse.dtype).mul_(1 - share[..., None]).addcmul_(other, share[..., None])
         lse = torch.logaddexp(lse, other_lse)
     return out, lse
+
+
+def with_sinks(result: Partial, sinks: Tensor | None) -> Tensor:
+    """The output once each head's sink has joined the softmax, as a key with that score and a value of zero."""
+    out, lse = result
+    return out if sinks is None else out * torch.sigmoid(lse - sinks[:, None])[..., None]

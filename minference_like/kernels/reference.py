@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .masks import BlockList, Mask
+from .masks import BlockList, Mask, capped
 
 
 def allowed_keys(
@@ -25,7 +25,7 @@ def reference(
 ) -> tuple[Tensor, Tensor]:
     """The output and its log-sum-exp. A query that sees no key gets zeros and minus infinity."""
     group = q.shape[1] // k.shape[1]
-    scores = (q * scale) @ k.repeat_interleave(group, 1).mT
+    scores = capped((q * scale) @ k.repeat_interleave(group, 1).mT, mask.softcap)
     allowed = allowed_keys(mask, blocks, q.shape[1], q.shape[2], k.shape[2], q.device)
     scores, v = scores.masked_fill(~allowed, -torch.inf), v.repeat_interleave(group, 1)
     if blocks is None or blocks.unread is None:
@@ -33,7 +33,8 @@ def reference(
     block = (torch.arange(q.shape[2], device=q.device) + mask.offset % blocks.rows) // blocks.rows
     sums = blocks.unread.repeat_interleave(q.shape[1] // blocks.unread.shape[1], 1)[:, :, block]
     means, count, width = (sums / sums[..., -1:].clamp(min=1)).to(q.dtype), sums[..., -1:], q.shape[3]
-    scores = torch.cat([scores, (q * scale * means[..., :width]).sum(-1, keepdim=True) + count.log().to(q.dtype)], -1)
+    of_mean = capped((q * scale * means[..., :width]).sum(-1, keepdim=True), mask.softcap)
+    scores = torch.cat([scores, of_mean + count.log().to(q.dtype)], -1)
     weights = scores.softmax(-1).nan_to_num()
     return weights[..., :-1] @ v + weights[..., -1:] * means[..., width:-1], scores.logsumexp(-1)
 

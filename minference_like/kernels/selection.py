@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import workers
-from .masks import BLOCK, END, BlockList, cdiv, query_blocks
+from .masks import BLOCK, END, BlockList, capped, cdiv, query_blocks
 from .merge import wide
 
 LEVELS, EVEN, PER_OCTAVE = 2**12, 2**11, 64  # Levels count doublings of the share, with an even share in the middle.
@@ -55,6 +55,7 @@ class Chunk:
     group: int  # Query heads that share a KV head.
     probes: int  # For each head and query block.
     window: int = END
+    softcap: float | None = None
 
     @property
     def query_blocks(self) -> int:
@@ -177,6 +178,7 @@ def score(
             # The probes before `begun` see none of these keys, and those from `past` on see them all.
             begun, past = (max(0, cdiv(x - diagonal, BLOCK)) * each for x in (low, high))
             scores = probes[begun:] @ k[row, head, low - start : high - start].to(dtype).T
+            scores = capped(scores, chunk.softcap)
             if past:
                 future = torch.arange(low, high, device=q.device) > at[begun:past]
                 scores[: past - begun].masked_fill_(future, -torch.inf)

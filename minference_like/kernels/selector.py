@@ -24,17 +24,18 @@ class Problem(NamedTuple):
     per_head: bool = False
     padded: bool = False
     fp8: bool = False
+    softcap: float | None = None
 
 
 def _compare(problem: Problem) -> str | None:
     """Each Triton step gets the same input as the PyTorch step, which runs on the CPU."""
-    device, dtype, group, width, probes, per_head, padded, fp8 = problem
+    device, dtype, group, width, probes, per_head, padded, fp8, softcap = problem
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(1, *shape, generator=generator, device="cpu", dtype=torch.float32)
 
-    chunk, scale = Chunk(offset=700, queries=150, keys=850, group=group, probes=probes), width**-0.5
+    chunk, scale = Chunk(offset=700, queries=150, keys=850, group=group, probes=probes, softcap=softcap), width**-0.5
     q, k = random(2 * group, chunk.queries, width).to(dtype), random(2, chunk.keys, width).to(dtype)
     valid, guesses = (
         random(chunk.keys) > -1 if padded else None,

@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     bits: int = 0
     unread: bool = False
     fp8: bool = False
+    softcap: bool = False
 
     @classmethod
     def of(cls, q: Tensor, piece: Piece, mask: Mask, blocks: BlockList | None) -> "Problem":
@@ -39,7 +40,9 @@ class Problem(NamedTuple):
         lists = (0, False) if blocks is None else (blocks.span, blocks.starts.shape[1] == heads)
         shape = (heads // keys.shape[1], q.shape[3], piece.values.shape[3], q.shape[2] == 1, mask.valid is not None)
         extras = (False, False) if blocks is None else (blocks.unread is not None, blocks.fp8 is not None)
-        return cls(q.device, q.dtype, *shape, *lists, keys.bits if isinstance(keys, Packed) else 0, *extras)
+        return cls(
+            q.device, q.dtype, *shape, *lists, keys.bits if isinstance(keys, Packed) else 0, *extras, bool(mask.softcap)
+        )
 
 
 def sample(
@@ -55,7 +58,8 @@ def sample(
     q = random(heads, queries, problem.width).to(problem.dtype)
     k, v = random(2, keys, problem.width).to(q.dtype), random(2, keys, problem.value_width).to(q.dtype)
     piece = Piece(pack(k, problem.bits, 32, True), pack(v, problem.bits, 32, False)) if problem.bits else Piece(k, v)
-    mask, blocks = Mask(keys - queries, valid=random(keys) > -1 if problem.padded else None), None
+    valid, blocks = random(keys) > -1 if problem.padded else None, None
+    mask = Mask(keys - queries, valid=valid, softcap=2.0 if problem.softcap else None)
     if problem.span:
         count = cdiv(keys, 64) - mask.offset // 64
         keep = random(heads if problem.list_per_head else 2, count, cdiv(keys, problem.span)) > -0.3
@@ -97,7 +101,7 @@ def failure(attend: Attend, problem: Problem, queries: int = 150, keys: int = 35
     bound = max(error_bound(exact, reference(q, k.to(q.dtype), v, scale, mask, blocks)[0]), 1e-5)
     if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":  # As the caller asked for.
         bound = max(bound, 4 * 2**-10 * float(exact.abs().max()))
-    mask = Mask(mask.offset, valid=None if mask.valid is None else mask.valid.to(device))
+    mask = replace(mask, valid=None if mask.valid is None else mask.valid.to(device))
     blocks = blocks and blocks.to(device)
 
     def check() -> str | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import workers
 from .library import cpu_sdpa
-from .masks import END, BlockList, Mask, query_blocks
+from .masks import END, BlockList, Mask, capped, query_blocks
 from .merge import Partial, merge, nothing, wide
 
 HIDDEN = -1e30  # The bias of a hidden key. It is finite, so that a row of them shows in the log-sum-exp.
@@ -24,14 +24,16 @@ def _bias(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.full(allowed.shape, HIDDEN, dtype=wide(dtype), device=allowed.device).masked_fill_(allowed, 0.0)
 
 
-def matmul_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> Partial:
-    """Tiled matrix products under an online softmax, for devices without a kernel that gives the log-sum-exp."""
+def matmul_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None, softcap: float | None = None
+) -> Partial:
+    """Tiled matrix products under an online softmax, where no library kernel gives the log-sum-exp or caps scores."""
     dtype, kv_heads = wide(q.dtype), k.shape[1]
     rows = (q.to(dtype) * scale).reshape(q.shape[0], kv_heads, -1, q.shape[-1])
     step = min(max(64, _SCORES // q.shape[:-1].numel()), 8192)
 
     def tile(keys: slice) -> Partial:
-        scores = (rows @ k[:, :, keys].to(dtype).mT).view(*q.shape[:-1], -1)
+        scores = capped(rows @ k[:, :, keys].to(dtype).mT, softcap).view(*q.shape[:-1], -1)
         if bias is not None:
             scores += bias[..., keys]
         out = scores.softmax(-1).view(*rows.shape[:-1], -1) @ v[:, :, keys].to(dtype)
@@ -40,8 +42,10 @@ def matmul_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor
     return merge(tile(slice(start, start + step)) for start in range(0, k.shape[2], step))
 
 
-def _biased(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> Partial:
-    return cpu_sdpa(q, k, v, scale, False, bias) if q.device.type == "cpu" else matmul_attention(q, k, v, scale, bias)
+def _biased(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None, softcap: float | None) -> Partial:
+    if q.device.type == "cpu" and softcap is None:
+        return cpu_sdpa(q, k, v, scale, False, bias)
+    return matmul_attention(q, k, v, scale, bias, softcap)
 
 
 def _clear_unseen(out: Tensor, lse: Tensor) -> Partial:
@@ -60,7 +64,7 @@ def dense(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, mask: Mask)
         if mask.valid is not None:
             allowed = allowed & mask.valid[:, None, None, low:high]
         keys = slice(low - start, high - start)
-        return _clear_unseen(*_biased(part, k[:, :, keys], v[:, :, keys], scale, _bias(allowed, q.dtype)))
+        return _clear_unseen(*_biased(part, k[:, :, keys], v[:, :, keys], scale, _bias(allowed, q.dtype), mask.softcap))
 
     for index, part in enumerate(q.split(rows, 2)):
         first = mask.offset + index * rows
@@ -109,7 +113,8 @@ class _Walk:
             used = starts < END
             places, bias = places * used, _bias(used.repeat_interleave(span, 1), self.q.dtype)[:, None, None]
         q = self.q[int(blocks)][None] if len(blocks) == 1 else self.q.index_select(0, blocks)
-        out, lse = _biased(q.flatten(1, 2)[:, None], *self._gather(places, span), self.scale, bias)
+        k, v = self._gather(places, span)
+        out, lse = _biased(q.flatten(1, 2)[:, None], k, v, self.scale, bias, self.mask.softcap)
         return out.reshape(*q.shape[:-1], -1), lse.reshape(q.shape[:-1])
 
     def diagonal(self) -> Partial:
@@ -128,7 +133,7 @@ class _Walk:
         there = inside == k_pos if mask.valid is None else (inside == k_pos) & mask.valid[inside]
         bias = _bias(mask.allows(q_pos[:, :, None], k_pos.masked_fill(~there, END)[:, None]), self.q.dtype)
         k, v = self._gather(inside - self.start, 1)
-        return _clear_unseen(*_biased(self.q.index_select(0, blocks), k, v, self.scale, bias[:, None]))
+        return _clear_unseen(*_biased(self.q.index_select(0, blocks), k, v, self.scale, bias[:, None], mask.softcap))
 
     def attend(self, starts: Tensor, span: int, masked: bool) -> Partial:
         lengths, order = (starts < END).sum(-1).sort(descending=True)
@@ -161,7 +166,7 @@ def _by_need_of_mask(
 def _is_diagonal(blocks: BlockList, mask: Mask, queries: int, start: int, stop: int) -> bool:
     """Whether each list holds just its block's own keys, and the causal rule is all that hides any of them."""
     rows, starts = blocks.rows, blocks.starts
-    if mask.offset % rows or queries % rows or not start <= mask.offset <= stop - queries:
+    if mask.softcap or mask.offset % rows or queries % rows or not start <= mask.offset <= stop - queries:
         return False
     if (
         starts.device.type != "cpu"
@@ -174,12 +179,12 @@ def _is_diagonal(blocks: BlockList, mask: Mask, queries: int, start: int, stop: 
     return bool((starts[..., 0] == own).all() and (starts[..., 1:2] == END).all())
 
 
-def _unread(q: Tensor, sums: Tensor, scale: float) -> Partial:
+def _unread(q: Tensor, sums: Tensor, scale: float, softcap: float | None) -> Partial:
     """Attention of `q` [blocks, heads, rows, width] to the blocks' entries of a `BlockList.unread`."""
     dtype, width = wide(q.dtype), q.shape[-1]
     means = (sums / sums[:, -1:].clamp(min=1)).to(dtype)
     scores = (q.flatten(1, 2).to(dtype) @ means[:, :width, None]).view(q.shape[:-1])
-    return means[:, None, None, width:-1], scores * scale + sums[:, -1:, None].log()
+    return means[:, None, None, width:-1], capped(scores * scale, softcap) + sums[:, -1:, None].log()
 
 
 def listed(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, mask: Mask, blocks: BlockList) -> Partial:
@@ -208,7 +213,9 @@ def listed(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, mask: Mask
             for (x, masked), plain in zip(kinds, diagonal, strict=True)
         ]
         parts = parts or [nothing(own_q, v.shape[-1])]
-        result = merge(parts if blocks.unread is None else [*parts, _unread(walk.q, blocks.unread[own], scale)])
+        result = merge(
+            parts if blocks.unread is None else [*parts, _unread(walk.q, blocks.unread[own], scale, mask.softcap)]
+        )
         own_out.copy_(result[0])
         own_lse.copy_(result[1])
 

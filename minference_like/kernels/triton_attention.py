@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from .triton_fp8 import to_fp8
+from .triton_softcap import soft_cap
 
 
 @triton.jit
@@ -75,7 +76,7 @@ def _dot_rows(q, vector, FROM: tl.constexpr, WIDTH: tl.constexpr):
 )  # fmt: skip
 def attention_kernel(
     q, k, k_step, k_low, k_scales, k_centre, v, v_step, v_low, valid, starts, unread, out, lse,
-    scale, queries, offset, start, stop, k_skip, v_skip, window, sink, local, rows, lead, tiles, splits, heads,
+    scale, softcap, queries, offset, start, stop, k_skip, v_skip, window, sink, local, rows, lead, tiles, splits, heads,
     entries, depths, q_b, q_h, q_t, k_b, k_h, k_t, kg_b, kg_h, kg_t, v_b, v_h, v_t, vg_b, vg_h, vg_t,
     list_b, list_h, list_q, unread_b, unread_h, unread_q, valid_b, scales_b, scales_h,
     PACK: tl.constexpr, GROUP_HEADS: tl.constexpr, SPAN: tl.constexpr,
@@ -86,7 +87,8 @@ def attention_kernel(
     """SPAN is 0 for all keys, 1 for listed columns, else the length of the listed spans.
 
     The key width is split into FRONT and BACK, two powers of two. `out` is [splits, batch, queries, heads, V_WIDTH].
-    `valid`, `starts`, `unread` and `k_scales` may be None. With `k_scales`, `k` holds the codes of an `Fp8Keys`.
+    `valid`, `starts`, `unread`, `softcap` and `k_scales` may be None. With `k_scales`, `k` holds the codes of an
+    `Fp8Keys`. `scale` and `softcap` are for powers of two.
     """
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # Late queries have the most keys, so they go first.
     split, tile, block = program % splits, program // splits % tiles, program // splits // tiles
@@ -157,7 +159,10 @@ def attention_kernel(
         summed = _dot_rows(q_front, unread, 0, WIDTH)
         if BACK > 0:
             summed += _dot_rows(q_back, unread, FRONT, WIDTH)
-        best = tl.where(count > 0, summed * scale / tl.maximum(count, 1.0), best)
+        summed *= scale / tl.maximum(count, 1.0)
+        if softcap is not None:
+            summed = soft_cap(summed, softcap)
+        best = tl.where(count > 0, summed, best)
         total += count
         acc += tl.where(split == 0, tl.load(unread + WIDTH + channels, mask=channels < V_WIDTH, other=0.0), 0.0)
     if k_scales is not None:
@@ -200,6 +205,8 @@ def attention_kernel(
             if BACK > 0:
                 more = _load(k, k_step, k_low, k_at, tokens, there, k_t, kg_t, FRONT, BACK, WIDTH, BITS, K_GROUP, True)
                 scores = tl.dot(q_back, tl.trans(more), scores, input_precision="ieee")
+            if softcap is not None:
+                scores = soft_cap(scores, softcap / scale)
 
             if not WHOLE:
                 k_pos = first + within

@@ -52,7 +52,8 @@ def tiles_for(q: Tensor, piece: Piece, mask: Mask, blocks: BlockList | None, arc
         packed,
         mask.valid is not None,
     )
-    if blocks is not None and blocks.fp8 is not None:  # Its scales take registers that a capped tile cannot spare.
+    # FP8's scales and a soft cap take registers that a tile with a limit on them cannot spare.
+    if mask.softcap or (blocks is not None and blocks.fp8 is not None):
         found = [tile for tile in found if not tile.registers]
     return [tile for tile in found if not tile.descriptors or all(map(_describable, (piece.keys, piece.values)))]
 
@@ -86,7 +87,8 @@ def attention_launch(q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: 
         formats = dict(BITS=keys.bits, K_GROUP=keys.group, V_GROUP=values.group, V_PER_CHANNEL=values.per_channel)
     front, back = split_width(width)
     settings = dict(
-        scale=scale * math.log2(math.e), queries=queries, heads=heads, start=piece.start, stop=piece.stop,
+        scale=scale * math.log2(math.e), softcap=mask.softcap and mask.softcap * math.log2(math.e),
+        queries=queries, heads=heads, start=piece.start, stop=piece.stop,
         offset=mask.offset, window=mask.window, sink=mask.sink, local=mask.local,
         rows=rows, lead=lead, tiles=per_block, splits=splits, entries=entries, depths=entries.bit_length(),
         **strides("q", q, "bht"), **k_numbers, **v_numbers, **strides("scales", scales, "bh"),

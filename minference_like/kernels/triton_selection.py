@@ -5,6 +5,7 @@ import triton.language as tl
 
 from . import masks, selection
 from .triton_fp8 import to_fp8
+from .triton_softcap import soft_cap
 
 BLOCK, END = tl.constexpr(masks.BLOCK), tl.constexpr(masks.END)
 EVEN, PER_OCTAVE = tl.constexpr(selection.EVEN), tl.constexpr(selection.PER_OCTAVE)
@@ -72,8 +73,8 @@ def sample_kernel(
     do_not_specialize_on_alignment=["valid", "k_scales"],
 )  # fmt: skip
 def score_kernel(
-    q, positions, k, k_scales, valid, table, scale, queries, offset, start, stop, rows, blocks, probes, kv_heads,
-    q_b, q_h, q_t, k_b, k_h, k_t, valid_b, scales_b, scales_h,
+    q, positions, k, k_scales, valid, table, scale, softcap, queries, offset, start, stop, rows, blocks, probes,
+    kv_heads, q_b, q_h, q_t, k_b, k_h, k_t, valid_b, scales_b, scales_h,
     GROUP: tl.constexpr, WIDTH: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
@@ -128,6 +129,8 @@ def score_kernel(
                     there &= tl.load(valid + batch * valid_b + at + lanes, mask=there, other=0) != 0
                 scores = tl.where(position[:, None] >= tl.where(there, at + lanes, END)[None, :], scores, -float("inf"))
             found = tl.max(scores.reshape(BLOCK_M, PARTS, BLOCK_N // PARTS), 2) * scale
+            if softcap is not None:  # It keeps the order of scores, so the best alone needs it.
+                found = tl.where(found > NO_KEY, soft_cap(tl.maximum(found, -1e4 * softcap), softcap), found)
             column = at // BLOCK + tl.arange(0, PARTS)[None, :]
             inside = column >= 0 if WHOLE else column * BLOCK < stop
             if k_scales is not None:

@@ -54,7 +54,8 @@ def score_launch(
     tile = tiles.for_scoring(arch, front + back, keys.element_size())
     valid = None if valid is None else valid.view(torch.uint8)
     settings = dict(
-        scale=float(scale), queries=chunk.queries, offset=chunk.offset, start=start, stop=start + tokens,
+        scale=float(scale), softcap=chunk.softcap, queries=chunk.queries, offset=chunk.offset,
+        start=start, stop=start + tokens,
         rows=rows, blocks=chunk.key_blocks, probes=chunk.probes, kv_heads=kv_heads,
         **strides("q", q, "bht"), **strides("k", keys, "bht"), **strides("valid", valid, "b"),
         **strides("scales", scales, "bh"),

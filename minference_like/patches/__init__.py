@@ -1,3 +1,1 @@
-"""Everything that touches a Transformers model: the registry, the wrappers and their undo."""
-
-from . import families as families
+"""All that touches a Transformers model: inspecting and proving it, and the wrappers around its parts."""

@@ -1,79 +1,118 @@
 """Putting our layers into the caller's cache object, so that it grows in place as it does with a stock model."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 
-from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from torch import Tensor
+from transformers import cache_utils
+from transformers.cache_utils import Cache, DynamicCache, LinearAttentionLayer
 
 from ..caches import Policy
 from ..caches.exact import Exact, Offload
 from ..caches.layer import CacheLayer
+from ..caches.recurrent import HybridLayer, LinearCacheView
+from ..caches.state import CacheState
 from ..errors import UnsupportedCallError
 from ..kernels.masks import END
+from .spec import LayerSpec, ModelSpec
+
+_CONVERTIBLE = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    CacheLayer,
+    HybridLayer,
+)
+
+
+def new_cache(spec: ModelSpec, with_layers: bool = False) -> Any:
+    """An empty cache of the class that the model asks for. A stock model needs it `with_layers`."""
+    own = getattr(sys.modules[type(spec.decoder).__module__], "MiniMaxCache", None)
+    return DynamicCache(config=spec.config if with_layers else None) if own is None else own()
 
 
 def stores_alike(a: Policy, b: Policy) -> bool:
     """Whether two policies differ at most in where they keep tokens."""
 
     def essence(policy: Policy) -> Policy:
-        return Exact() if isinstance(policy, Offload) else replace(policy, offload=False, host_attention=None)
+        plain = isinstance(policy, Offload) or type(policy) is Policy
+        return Exact() if plain else replace(policy, offload=False, host_attention=None)
 
     return essence(a) == essence(b)
 
 
-def _converted(old: Any, policy: Policy, window: int, latent: bool) -> CacheLayer:
+def _converted(old: Any, blank: Any, policy: Policy, spec: LayerSpec) -> CacheLayer:
+    """`old` is the cache's layer, if it has one, and `blank` the one that a new cache would have."""
     if isinstance(old, CacheLayer):
         if stores_alike(old.store.policy, policy):
-            old.store.policy = policy
+            old.store.place_by(policy)
+            old.window = old.window if old.store.length else spec.window
             return old
         if old.store.length:
             raise UnsupportedCallError(
                 f"This cache was filled under {old.store.policy}, and the model is now patched with {policy}. "
                 "Patch with the earlier kv options, or start from an empty cache."
             )
-    layer = CacheLayer(policy, window, latent)
+    layer = CacheLayer(policy, spec.window, spec.latent)
+    if spec.recurrent:
+        layer = HybridLayer(old if isinstance(old, LinearAttentionLayer) else blank, policy, spec.window, spec.latent)
     if getattr(old, "record_past", False):
-        layer.activate_past_recording()
-    if length := old.get_seq_length() if old is not None else 0:
+        CacheLayer.activate_past_recording(layer)
+    if old is not None and old.get_seq_length():
         if policy.evicts:
             raise UnsupportedCallError(
                 "An evicting cache cannot take over a stock model's cache. Start from an empty one."
             )
-        piece = layer.as_piece(old.keys, old.values, length - old.keys.shape[2])
-        layer.store.tail, layer.store.length, layer.store.device = (
-            piece.map(lambda x: x.detach()),
-            length,
-            old.keys.device,
-        )
-        layer.store.seal(as_it_is=not policy.rounds)
+        layer.take_over(old.keys, old.values, old.get_seq_length())
     return layer
 
 
-def adopt(cache: Any, policy: Policy, windows: tuple[int, ...], latent: bool) -> list[CacheLayer]:
-    layers = getattr(cache, "layers", None)
-    if (
-        layers
-        and len(layers) == len(windows)
-        and all(type(x) is CacheLayer and x.store.policy is policy for x in layers)
-    ):
-        return layers
+def _check(cache: Any, spec: ModelSpec, count: int) -> None:
     plain = isinstance(cache, Cache) and type(cache).update is Cache.update and not cache.offloading
-    if not plain or any(type(x) not in (DynamicLayer, DynamicSlidingWindowLayer, CacheLayer) for x in cache.layers):
+    pairs = list(zip(cache.layers, spec.layers, strict=False)) if plain else []
+    if not plain or any(layer.stores_kv and type(old) not in _CONVERTIBLE for old, layer in pairs):
         raise UnsupportedCallError(
             "A patched model keeps its own cache inside a plain DynamicCache, and cannot "
             f"use this {type(cache).__name__}. "
             "Pass no cache and no cache_implementation; to offload or quantise it, patch with kv='offload' or 'int8'."
         )
-    if len(cache.layers) not in (0, len(windows)):
+    # A cache that was made without a config ends at the last layer that has written to it.
+    if cache.layers and not max(spec.last_readers) < len(cache.layers) <= count:
         raise UnsupportedCallError(
-            f"The cache has {len(cache.layers)} layers and the model {len(windows)}. Pass this model's cache."
+            f"The cache has {len(cache.layers)} layers and the model {count}. Pass this model's cache."
         )
-    for old, window in zip(cache.layers, windows, strict=False):
-        if min(getattr(old, "sliding_window", END), END) < window:
+    for old, layer in pairs:
+        if layer.stores_kv and min(getattr(old, "sliding_window", END), END) < layer.window:
             raise UnsupportedCallError(
                 f"The cache has a sliding window of {old.sliding_window}, which this model's attention does not have. "
                 "Set config.sliding_window to None, or pass DynamicCache()."
             )
-    olds = list(cache.layers) or [None] * len(windows)
-    cache.layers = [_converted(old, policy, window, latent) for old, window in zip(olds, windows, strict=True)]
-    return cache.layers
+
+
+def adopt(cache: Any, spec: ModelSpec, policy: Policy) -> CacheState:
+    """Layers that store keys and values become ours. All others stay Transformers' own."""
+    if isinstance(cache, Cache) and (state := CacheState.of(cache)).adopted == (cache.layers, policy, spec.layout):
+        return state
+    uniform = all(layer.stores_kv and not layer.recurrent for layer in spec.layers)
+    blanks = [None] * len(spec.layers) if uniform else DynamicCache(config=spec.config).layers
+    _check(cache, spec, len(blanks))
+    layers: list[Any] = []
+    for layer, blank in zip(spec.layers, blanks, strict=False):
+        old = cache.layers[layer.index] if layer.index < len(cache.layers) else None
+        if layer.stores_kv:
+            layers.append(_converted(old, blank, policy if layer.index in spec.lossy_layers else policy.exact(), layer))
+        else:
+            layers.append(old if type(old) is type(blank) else blank)
+    if hasattr(cache, "linear_cache"):
+        view = LinearCacheView(layers)
+        for index, held in enumerate(cache.linear_cache):
+            if isinstance(held, Tensor):
+                view[index] = held
+        cache.linear_cache = view
+    cache.layers, state = layers, CacheState.of(cache)
+    state.attention = {x.index: layers[x.index] for x in spec.layers if x.stores_kv}
+    state.recurrent = {x.index: layers[x.index] for x in spec.layers if x.recurrent}
+    state.adopted, state.planned_for = (list(layers), policy, spec.layout), (0, 0)
+    return state

@@ -5,23 +5,22 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from ..caches import CACHES
-from ..errors import OptionError, UnsupportedCallError, UnsupportedModelError
-from ..kernels import devices
+from ..errors import OptionError, UnsupportedCallError
 from ..kernels.engine import BACKENDS, Engine
+from ..memory import usage
+from ..memory.limits import Limits, MaxMemory
+from ..memory.placement import device_of
 from ..patterns import PATTERNS
-from ..planning.limits import Limits, MaxMemory
-from ..settings import build, check_choice, check_int
-from . import decoder, fusion, generation, head, latent, streaming
-from .attention import ConfigView
-from .dual_chunk import DualChunk
-from .placement import device_of, shards_of
-from .registry import family_of
+from ..utils.settings import build, check_choice, check_int
+from .inspection import inspect_model, outermost
+from .install import install, remove
+from .proof import needs_proof, prove
 from .reports import Report
+from .sizes import shape_of
+from .spec import ModelSpec
 from .state import ATTRIBUTE, Options, Patch
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -60,121 +59,52 @@ def make_options(
     return Options(pattern, policy, size, limits, dense_below, backend, progress, cpu_embedding, fuse=fuse)
 
 
-def _outermost(model: object) -> Any:
-    """The Transformers model inside whatever wraps it, such as an adapter."""
-    found = (
-        (part for part in model.modules() if isinstance(part, PreTrainedModel))
-        if isinstance(model, nn.Module)
-        else iter(())
-    )
-    if (top := next(found, None)) is None:
-        raise UnsupportedModelError(
-            f"Expected a Transformers model, not a {type(model).__name__}. Pass what from_pretrained returned, "
-            "a pipeline's .model, or use minference_like.load(name)."
-        )
-    return top
-
-
 def find_patch(model: nn.Module) -> Patch | None:
-    return next((vars(part)[ATTRIBUTE] for part in _outermost(model).modules() if ATTRIBUTE in vars(part)), None)
+    return next((vars(part)[ATTRIBUTE] for part in outermost(model).modules() if ATTRIBUTE in vars(part)), None)
 
 
-def _describe(model: nn.Module, options: Options) -> Patch:
-    """Everything that can refuse a model, before anything is changed."""
-    top = _outermost(model)
-    base, name, config = top.base_model, type(top).__name__, top.config
-    if config.model_type in ("chatglm", "qwen") and not hasattr(config, "legacy_format"):
-        raise UnsupportedModelError(
-            f"This {name} was built by the checkpoint's own code, which cannot be patched. Load it again with:\n"
-            "    minference_like.register_legacy_models()\n"
-            f"    model = AutoModelForCausalLM.from_pretrained({config.name_or_path or 'NAME'!r})"
+def _check_options(spec: ModelSpec, options: Options) -> None:
+    dtype, lossy = spec.decoder.dtype, [spec.layers[index] for index in spec.lossy_layers]
+    options.pattern.check_model(len(spec.layers), max(layer.heads for layer in lossy) // spec.shards)
+    for shape in set(shape_of(spec, dtype.itemsize, spec.shards).layers):
+        if shape.lossy:
+            options.policy.check_geometry(shape.geometry)
+        if options.backend == "triton" and shape.heads:
+            Engine("triton").backend(device_of(spec.modules[0]), dtype, *shape.geometry[1:3])
+    if options.policy.skims and not options.policy.takes_sinks and any(layer.sinks for layer in lossy):
+        raise OptionError(
+            f"{type(options.policy).__name__} decodes without this model's attention sinks. Choose another kv, or "
+            "honour context.sinks in its decode and set takes_sinks."
         )
-    family = family_of(config)
-    patch = Patch(base, top, family, options)
-    geometry = family.shape(config, base.dtype.itemsize).geometry
-    try:
-        _ = patch.part("embedding"), patch.part("norm"), patch.rotary
-        for layer in patch.layers:
-            attention = layer.get_submodule(family.attention)
-            _ = attention.config, family.latent and attention.expand_kv
-    except AttributeError as error:
-        raise UnsupportedModelError(
-            f"{name} is not laid out as the {family.model_type} family is ({error}). Load it without "
-            "trust_remote_code, or register a Family with the right attribute names."
-        ) from None
-    if DualChunk.of(config) is not None and not family.dual_chunk:
-        raise UnsupportedModelError(
-            f"dual_chunk_attention_config is not implemented for {family.model_type}. Remove it from the config."
-        )
-    options.pattern.check_model(len(patch.layers), config.num_attention_heads // shards_of(patch))
-    options.policy.check_geometry(geometry)
-    if options.backend == "triton":
-        Engine("triton").backend(device_of(patch.layers[0]), base.dtype, geometry.key_width, geometry.value_width)
     if options.cpu_embedding:
-        table, output = patch.part("embedding"), top.get_output_embeddings()
+        table, output = spec.embedding, spec.top.get_output_embeddings()
         if output is not None and {id(x) for x in table.parameters()} & {id(x) for x in output.parameters()}:
             raise OptionError(
                 "cpu_embedding=True saves nothing here: the head shares the embedding table. Leave it out."
             )
-        if hasattr(table, "_hf_hook") or type(table) is not nn.Embedding or shards_of(patch) > 1:
+        if hasattr(table, "_hf_hook") or type(table) is not nn.Embedding or spec.shards > 1:
             raise OptionError(
                 "cpu_embedding=True needs a plain embedding table, not a mapped, sharded or adapted one. Leave it out."
             )
-    return patch
-
-
-def _move_table(patch: Patch, device: torch.device) -> None:
-    table: Any = patch.part("embedding")
-    table.weight = nn.Parameter(table.weight.detach().to(device), table.weight.requires_grad)
-
-
-def _install(patch: Patch) -> None:
-    undo, base, top = patch.undo, patch.base, patch.top
-    undo.set(base, ATTRIBUTE, patch)
-    undo.wrap(base, decoder.forward, patch)
-    undo.wrap(patch.part("embedding"), streaming.embed, patch)
-    if patch.rotary is not None:
-        undo.wrap(patch.rotary, streaming.rotate, patch)
-    undo.wrap(patch.part("norm"), streaming.normalise, patch)
-    for index, layer in enumerate(patch.layers):
-        attention = layer.get_submodule(patch.family.attention)
-        undo.wrap(layer, streaming.layer, patch, index)
-        undo.set(attention, "config", ConfigView(attention.config))
-        if patch.family.latent:
-            undo.wrap(attention, latent.keep_compressed, patch, method="expand_kv")
-    fusion.install(patch)
-    if top is not base and "logits_to_keep" in inspect.signature(top.forward).parameters:
-        undo.wrap(base, head.remember_output)
-        undo.wrap(top, head.forward, patch)
-        undo.wrap(top.get_output_embeddings(), head.project, patch)
-    if top.can_generate():
-        undo.wrap(top, generation.generate, method="generate")
-        undo.wrap(top, generation.prepare_cache, patch, method="_prepare_cache_for_generation")
-    if patch.options.cpu_embedding:
-        home = device_of(patch.part("embedding"))
-        _move_table(patch, devices.HOST)
-        patch.embedding_home = home
-    patch.active, patch.wrapped = True, patch.layers
-
-
-def _remove(patch: Patch) -> None:
-    if patch.embedding_home is not None:
-        _move_table(patch, device_of(patch.layers[0]))
-        patch.embedding_home = None
-    patch.undo.restore()
-    patch.active = False
 
 
 def apply(model: Model, options: Options) -> Model:
-    new, old = _describe(model, options), find_patch(model)
+    """Patch with checked options. If that fails, the model is as it was, with any earlier patch."""
+    spec, old = inspect_model(model), find_patch(model)
+    _check_options(spec, options)
+    new = Patch(spec, options)
     if old is not None:
-        _remove(old)
+        remove(old)
     try:
-        _install(new)
+        if old is not None and old.spec.describes_same_model(spec):
+            new.spec = old.spec
+        elif needs_proof(spec):
+            new.spec = prove(spec)
+        install(new)
     except BaseException:
-        _remove(new)
+        remove(new)
         if old is not None:
-            _install(old)
+            install(old)
         raise
     return model
 
@@ -226,8 +156,8 @@ def patch(
 def unpatch(model: Model) -> Model:
     """Give back the stock model, and the pinned memory that no cache uses. A stock model is returned as it is."""
     if (found := find_patch(model)) is not None:
-        _remove(found)
-        devices.release_pinned(found.base.device)
+        remove(found)
+        usage.release_pinned(found.spec.decoder.device)
     return model
 
 
@@ -238,5 +168,5 @@ def report(model: nn.Module) -> Report:
             "This model is not patched, so there is no report. Call minference_like.patch(model) first."
         )
     return found.report or Report(
-        Engine(found.options.backend).backend(device_of(found.layers[0]), found.base.dtype, 128, 128)
+        Engine(found.options.backend).backend(device_of(found.spec.modules[0]), found.spec.decoder.dtype, 128, 128)
     )

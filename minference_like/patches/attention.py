@@ -1,4 +1,4 @@
-"""The attention function of a patched model: it writes a chunk to the cache and attends to what is there."""
+"""The attention function of a patched model: it writes a step's keys and values to the cache and attends to them."""
 
 import contextlib
 from typing import Any
@@ -8,12 +8,15 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..errors import UnsupportedCallError, UnsupportedModelError
-from . import eviction, latent
-from .rows import attend_rows
-from .run import Step
+from ..kernels.merge import with_sinks
+from . import decode, eviction, images, latent, rows
+from .call import Queries, Step
 
 NAME = "minference_like"
-_HARMLESS = frozenset({"position_ids", "use_cache", "cache_position", "output_attentions", "output_router_logits"})
+_HARMLESS = frozenset(
+    {"position_ids", "use_cache", "cache_position", "output_attentions", "output_hidden_states", "output_router_logits"}
+    | {"return_dict", "logits_to_keep", "position_embeddings"}
+)
 
 
 class ConfigView:
@@ -33,33 +36,50 @@ class ConfigView:
 def _check(module: nn.Module, step: Any, extra: dict[str, Any]) -> None:
     if not isinstance(step, Step):
         raise UnsupportedCallError(
-            "A layer of a patched model was called on its own. Call the whole model, or unpatch it."
+            "A layer of a patched model was called on its own, or with a mask of its own. "
+            "Call the whole model, or unpatch it."
         )
+    if step.attended:
+        raise UnsupportedModelError(f"Layer {step.layer.index} attends more than once.")
+    step.attended, length = True, step.call.metadata.length
     window, causal = extra.pop("sliding_window", None), extra.pop("is_causal", None)
-    if window is not None and min(window, step.run.length) != min(step.layer.window, step.run.length):
+    if window is not None and min(window, length) != min(step.layer.window, length):
         extra["sliding_window"] = window
     if causal is False or not getattr(module, "is_causal", True):
         extra["is_causal"] = False
     if not extra.get("dropout"):
         extra.pop("dropout", None)
-    if unknown := [name for name in extra.keys() - _HARMLESS - step.run.keywords if extra[name] is not None]:
+    if unknown := [name for name in extra.keys() - _HARMLESS - step.call.keywords if extra[name] is not None]:
         raise UnsupportedModelError(
             f"{type(module).__name__} asks its attention for {', '.join(sorted(unknown))}, which the patch would not "
             "honour. Unpatch the model; for a sliding window, register its Family with the right window=."
         )
 
 
-def _attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, step: Step, scale: float) -> Tensor:
-    run, layer = step.run, step.layer
-    if layer.latent:
-        q = latent.absorb_query(module, layer, q)
-    if run.dual_chunk is not None:
-        q, k = run.dual_chunk.prepare(step, q, k)
-    layer.store.write(layer.as_piece(k, v, step.start), step.rows.start, run.batch, run.length)
-    if layer.store.policy.evicts and not run.past:
-        eviction.watch(step, q, scale)
-    out = attend_rows(step, q, scale).to(q.dtype)
-    return latent.project_output(layer, out) if layer.latent else out
+def _attend(step: Step, queries: Queries, k: Tensor, v: Tensor) -> Tensor:
+    call, kv, spec = step.call, step.kv, step.call.patch.spec
+    is_decoding = not call.is_prompt and not step.has_regions
+    if (dual_chunk := spec.dual_chunk) is not None:
+        q, k = (dual_chunk.scaled(x, call.metadata.counts[step.rows]) for x in (queries.q, k))
+        positions = dual_chunk.positions(step.start, step.stop, call.metadata.starts[step.rows], k.device)
+        k = dual_chunk.rotate(spec.rotary, k, positions)
+        rotated = is_decoding or rows.is_one_call(step)
+        queries = queries._replace(q=dual_chunk.rotate(spec.rotary, q, positions) if rotated else q)
+    if step.layer.stores_kv:
+        kv.store.write(kv.as_piece(k, v, step.start), step.rows.start, call.metadata.batch, step.until)
+    else:  # Under a device map, the layer that stored them may be on another GPU.
+        queries = queries._replace(q=queries.q.to(kv.store.device))
+    if step.layer.latent:
+        if call.is_prompt and rows.is_one_call(step) and latent.pays_to_expand(step):
+            return latent.attend_expanded(step, queries)
+        queries = queries._replace(q=latent.absorb_query(step, queries.q))
+    if is_decoding:
+        out = decode.attend(step, queries)
+    else:
+        if kv.store.policy.evicts and step.layer.stores_kv and not call.metadata.past:
+            eviction.watch(step, queries)
+        out = with_sinks(images.look_ahead(step, queries, rows.attend_rows(step, queries)), queries.sinks)
+    return latent.project_output(step, out.to(k.dtype)) if step.layer.latent else out
 
 
 def attention(
@@ -69,17 +89,23 @@ def attention(
     value: Tensor,
     attention_mask: Any,
     scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **extra: Any,
 ) -> tuple[Tensor, None]:
-    _check(module, attention_mask, extra)
-    attention_mask.attended = True
+    """As `AttentionInterface` calls it. `attention_mask` is a `Step`, and `s_aux` holds the heads' sinks."""
+    step = attention_mask
+    _check(module, step, extra)
+    if (given := step.cache.given) is not None and (given[0] is not key or given[1] is not value):
+        step.kv.note_own_format()
     scale, kind = query.shape[-1] ** -0.5 if scaling is None else scaling, query.device.type
     mixed = torch.is_autocast_enabled(kind)
     wanted = torch.get_autocast_dtype(kind) if mixed else query.dtype
-    dtype = attention_mask.layer.store.dtype or wanted  # An earlier turn may have run in another precision.
+    dtype = step.kv.store.dtype or wanted  # An earlier turn may have run in another precision.
+    engine = step.call.engine.with_softcap(softcap if step.call.patch.options.caps_scores else None)
     with torch.autocast(kind, enabled=False) if mixed else contextlib.nullcontext():  # Scores must stay in fp32.
-        out = _attend(module, query.to(dtype), key.to(dtype), value.to(dtype), attention_mask, scale)
-    return out.to(wanted).transpose(1, 2), None
+        out = _attend(step, Queries(query.to(dtype), scale, engine, s_aux), key.to(dtype), value.to(dtype))
+    return out.to(query.device, wanted).transpose(1, 2), None
 
 
 AttentionInterface.register(NAME, attention)

@@ -1,14 +1,25 @@
-"""What differs between the supported versions of Transformers."""
+"""What differs between the supported versions of Transformers, and between its models."""
 
 import inspect
 from typing import Any
 
+from torch import nn
 from transformers import LlamaModel
 
 CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
+_CACHE_NAMES = (CACHE, "past_key_values", "past_key_value", "layer_past", "cache_params")
+
+
+def cache_argument(module: nn.Module) -> str:
+    """The name under which a module's forward takes the cache."""
+    parameters = inspect.signature(type(module).forward).parameters
+    return next((name for name in _CACHE_NAMES if name in parameters), CACHE)
 
 
 def take_cache(kwargs: dict[str, Any]) -> Any:
-    """Remove the cache from a call's keywords, under either name."""
-    found = [kwargs.pop(name) for name in (CACHE, "past_key_values") if name in kwargs]
-    return next((cache for cache in found if cache is not None), None)
+    """Remove the cache from a call's keywords, under any of its names."""
+    found = None
+    for name in _CACHE_NAMES:
+        if (cache := kwargs.pop(name, None)) is not None and found is None:
+            found = cache
+    return found

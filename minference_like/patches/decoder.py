@@ -1,169 +1,205 @@
-"""The wrapper around the base model's forward: it checks and plans a call, and rolls the cache back if it fails."""
+"""The wrapper around the decoder's forward: it checks and plans a call, and rolls the cache back if it fails."""
 
 import time
-import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from torch import Tensor
 
-from ..caches.layer import CacheLayer
+from ..caches.state import CacheState
 from ..errors import DoesNotFitError, InputError, NumericsError
 from ..kernels import devices
 from ..kernels.engine import Engine
+from ..memory import usage
+from ..memory.fit import DECODE_AHEAD, Job
+from ..memory.placement import Arrangement
 from ..patterns import Dense
-from ..planning.fit import DECODE_AHEAD, Job
-from ..planning.shape import Shape
-from . import placement, refusals
-from .adoption import adopt
+from . import images, refusals
+from .adoption import adopt, new_cache
+from .call import CURRENT, PLACEHOLDER, Call
 from .compat import CACHE, take_cache
-from .dual_chunk import DualChunk
-from .generation import GENERATION
 from .hooks import forward_hooks
-from .padding import Padding
+from .metadata import AttentionMetadata
+from .prefill import Prefill
 from .progress import prefill_bar
 from .reports import Report
-from .run import CURRENT, Run
+from .sizes import shape_of
+from .spec import ModelSpec
 from .state import Patch
 from .undo import by_keyword
 
 
-def _hidden_is_watched(patch: Patch) -> bool:
+def _hidden_is_watched(spec: ModelSpec) -> bool:
     """Whether a hook could keep hidden states that we would write over."""
-    layers = patch.layers
-    around = [patch.part("embedding"), patch.part("norm"), *layers]
-    around += [x for layer in layers for name, x in layer.named_children() if name == "input_layernorm"]
+    around = [spec.embedding, *(module for module, _ in spec.tokenwise if module is not spec.decoder), *spec.modules]
+    around += [x for layer in spec.modules for x in layer.children() if "Norm" in type(x).__name__]
     # Transformers leaves its own hooks in place; they keep nothing unless hidden states are asked for.
     return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in forward_hooks(around))
 
 
-def _place(run: Run, shape: Shape, kwargs: dict[str, Any]) -> None:
-    patch, options, generation = run.patch, run.patch.options, GENERATION.get()
-    if not run.is_prompt and run.length <= run.layers[0].planned_until:
-        run.chunk_size = run.layers[0].derived["chunk_size"]
-        return
-    keeps_all = refusals.asked_for("output_hidden_states", kwargs, patch.base.config)
-    run.in_place = not keeps_all and not _hidden_is_watched(patch)
-    copies = len(run.layers) + 2 if keeps_all else 3 if not run.in_place else 1 if run.borrowed is None else 2
-    sizes = [options.chunk_size, generation.chunk_tokens * run.batch if generation else None]
-    future = generation.tokens_to_come(run.length) if generation else None
-    if not run.is_prompt:
+def arrange(patch: Patch, state: CacheState, job: Job, is_prompt: bool, text_only: bool = True) -> Arrangement:
+    """Plan a job on the live devices, and move the cache to match."""
+    spec = patch.spec
+    shape = shape_of(spec, spec.decoder.dtype.itemsize, spec.shards)
+    # A classification head would meet hidden states on the host, and a recurrent layer's count of earlier tokens would
+    # meet positions there. A language model's head fetches them.
+    fetched = spec.head is not None or spec.top is spec.decoder
+    movable = shape.can_move_hidden and fetched and text_only and not (job.past and state.recurrent)
+    options = patch.options
+    return patch.placer.arrange(
+        spec.top, spec.modules, replace(shape, can_move_hidden=movable), options.policy, options.limits, job, state,
+        is_prompt=is_prompt, shards=spec.shards,
+    )  # fmt: skip
+
+
+def _plan(call: Call, kwargs: dict[str, Any]) -> Prefill | None:
+    patch, state, metadata, generation = call.patch, call.state, call.metadata, call.state.generation
+    spec, options, size = patch.spec, patch.options, metadata.batch * metadata.tokens
+    rows, until = state.planned_for
+    if not call.is_prompt and rows == metadata.batch and metadata.length <= until and size <= state.chunk_size:
+        return None
+    keeps_all = refusals.asked_for("output_hidden_states", kwargs, spec.config)
+    in_place = spec.in_place and not keeps_all and not _hidden_is_watched(spec)
+    borrowed = tuple(x for x in kwargs.values() if isinstance(x, Tensor) and x.is_floating_point())
+    copies = 1 + (kwargs.get("inputs_embeds") is not None) if in_place else len(spec.layers) + 2 if keeps_all else 3
+    sizes = [options.chunk_size, generation.chunk_tokens * metadata.batch if generation else None]
+    future = generation.tokens_to_come(metadata.length) if generation else None
+    if not call.is_prompt:
         future = DECODE_AHEAD if future is None else min(future, DECODE_AHEAD)
     job = Job(
-        tokens=run.tokens,
-        batch=run.batch,
-        past=run.past,
+        tokens=metadata.tokens,
+        batch=metadata.batch,
+        past=metadata.past,
         future=future or 0,
-        keeps_cache=run.keeps_cache,
+        keeps_cache=call.keeps_cache,
         hidden_copies=copies,
-        selects=run.is_prompt and not isinstance(options.pattern, Dense),
-        copies_keys=options.pattern.copies_keys(run.length),
+        selects=call.is_prompt and not isinstance(options.pattern, Dense),
+        copies_keys=options.pattern.copies_keys(metadata.length),
         chunk_size=min(filter(None, sizes), default=None),
     )
-    plan = placement.arrange(patch, shape, job, run.layers, run.is_prompt)
-    run.chunk_size, run.hidden_on_host, run.homes = plan.chunk_size, plan.hidden_on_host, plan.homes
-    patch.hidden_home = plan.homes[0] if plan.hidden_on_host else None
-    run.layers[0].derived["chunk_size"] = plan.chunk_size
-    for layer, stage in zip(run.layers, plan.stages, strict=True):
-        layer.store.stage = stage
+    plan = arrange(patch, state, job, call.is_prompt, text_only=not borrowed)
+    patch.head_device = plan.devices[0] if plan.hidden_on_host else None
+    if not call.is_prompt and size <= plan.chunk_size:
+        return None
+    return Prefill(
+        state, metadata, plan.chunk_size, plan.devices, spec.shards == 1, plan.hidden_on_host, in_place, borrowed
+    )
 
 
-def _begin(patch: Patch, kwargs: dict[str, Any]) -> Run:
+def _begin(patch: Patch, kwargs: dict[str, Any]) -> Call:
     """Check and plan the call, and rewrite `kwargs` for the stock forward."""
-    base, options = patch.base, patch.options
     batch, tokens = refusals.prompt_size(kwargs)
     refusals.check_call(patch, kwargs)
-    shape = patch.family.shape(base.config, base.dtype.itemsize, placement.shards_of(patch))
-    cache = take_cache(kwargs)
-    if cache is None and refusals.asked_for("use_cache", kwargs, base.config):
-        cache = DynamicCache()
-    if cache is None:
-        layers = [CacheLayer(options.policy, window, patch.family.latent) for window in shape.windows]
-    else:
-        layers = adopt(cache, options.policy, shape.windows, patch.family.latent)
-    past, generation = layers[0].store.length, GENERATION.get()
-    if (held := layers[0].store.pieces()) and held[0].keys.shape[0] != batch:
+    spec, cache = patch.spec, take_cache(kwargs)
+    keeps_cache = cache is not None or refusals.asked_for("use_cache", kwargs, spec.config)
+    cache = new_cache(spec) if cache is None else cache
+    state = adopt(cache, spec, patch.options.policy)
+    past, generation = state.length, state.generation
+    if past and (held := next(iter(state.attention.values())).store.rows) not in (0, batch):
         raise InputError(
-            f"The cache has {held[0].keys.shape[0]} rows and the call {batch}. "
+            f"The cache has {held} rows and the call {batch}. "
             "Pass as many rows, or widen the cache with cache.batch_repeat_interleave(n)."
         )
-    is_prompt = not past or (tokens > 1 and not (generation and generation.is_decoding(cache)))
-    padding = Padding.read(kwargs.get("attention_mask"), batch, past, tokens)
-    run = Run(
-        patch, layers, padding, Engine(options.backend), batch, past, tokens, is_prompt, cache is not None, 0,
-        frozenset(kwargs), borrowed=kwargs.get("inputs_embeds"), can_retry=placement.shards_of(patch) == 1,
-        dual_chunk=DualChunk.of(base.config),
-    )  # fmt: skip
-    _place(run, shape, kwargs)
-    refusals.check_run(run, kwargs)
+    is_prompt = not past or (tokens > 1 and not (generation and generation.prompt_length))
+    metadata = AttentionMetadata.read(kwargs.get("attention_mask"), batch, past, tokens)
+    metadata.images = images.spans(spec, kwargs, past, past + tokens)
+    call = Call(
+        patch=patch,
+        cache=cache,
+        state=state,
+        before=state.checkpoint(),
+        metadata=metadata,
+        engine=Engine(patch.options.backend),
+        is_prompt=is_prompt,
+        keeps_cache=keeps_cache,
+        keywords=frozenset(kwargs),
+    )
+    call.prefill = _plan(call, kwargs)
+    refusals.check_run(call, kwargs)
     if is_prompt:
-        refusals.warn_about_positions(run)
-        for layer in layers:
-            layer.derived.pop("up", None)  # An adapter may have been switched since the last turn.
+        refusals.warn_about_positions(call)
+        for layer in state.attention.values():
+            layer.up_projection = None  # An adapter may have been switched since the last turn.
     if generation:
-        generation.note(cache, run.length)
-    if getattr(base, "takes_padding_mask", False):  # Qwen-1 reads the mask, which we are about to take away.
-        kwargs["padding_mask"] = padding.valid
-    # Transformers passes a 4-D mask on as it is, so this one keeps it from building a length-by-length mask.
-    kwargs.update({CACHE: cache, "attention_mask": torch.empty(0, 0, 0, 0, dtype=torch.bool)})
-    return run
+        generation.prompt_length = generation.prompt_length or metadata.length
+    if getattr(spec.decoder, "takes_padding_mask", False):  # Qwen-1 reads the mask, which we are about to take away.
+        kwargs["padding_mask"] = metadata.valid
+    kwargs.update({CACHE: cache if keeps_cache else None, "attention_mask": torch.empty(PLACEHOLDER, dtype=torch.bool)})
+    return call
 
 
-def _check_range(run: Run) -> None:
-    if not run.checksums or devices.is_fake(run.checksums[0]):
+def _check_range(call: Call) -> None:
+    layers, sums = zip(*call.checksums, strict=True)
+    if devices.is_fake(sums[0]):
         return
-    finite = torch.stack([checksum.to(run.checksums[0].device) for checksum in run.checksums]).isfinite().tolist()
+    finite = torch.stack([x.to(sums[0].device) for x in sums]).isfinite().tolist()
     if not all(finite):
         raise NumericsError(
-            f"Activations overflowed float16 in layer {finite.index(False)}. "
-            "Load the model with dtype=torch.bfloat16, or with torch.float32 on a card without it."
+            f"Activations overflowed float16 in layer {layers[finite.index(False)]}. "
+            "Load the model with dtype=torch.bfloat16, or with torch.float32 on a GPU without it."
         )
 
 
-def _report(run: Run, seconds: float, record: int) -> Report:
-    engine, home = run.engine, run.homes[0]
-    geometry = run.patch.family.shape(run.patch.base.config, 1).geometry
-    backend = engine.backend(home, run.patch.base.dtype, geometry.key_width, geometry.value_width)
-    now = devices.high_water_bytes(home)
-    on_device, on_host = (sum(layer.store.held_bytes(host) for layer in run.layers) for host in (False, True))
+def _report(call: Call, prefill: Prefill, seconds: float, record: int) -> Report:
+    spec, engine, device = call.patch.spec, call.engine, prefill.layer_devices[0]
+    widest = max(spec.layers, key=lambda layer: layer.head_dim)
+    backend = engine.backend(device, spec.decoder.dtype, widest.head_dim, widest.value_dim)
+    now = usage.high_water_bytes(device)
     return Report(
-        "torch" if engine.fell_back else backend, tuple(sorted(engine.used)), run.tally.density, run.padding.tokens,
-        seconds, now if now > record else run.peak_bytes, run.chunk_size,
-        on_device, on_host, work=run.tally.work, kept_mass=run.tally.kept_mass,
-    )  # fmt: skip
+        backend="torch" if engine.fell_back else backend,
+        kernels=tuple(sorted(engine.used)),
+        density=call.tally.density,
+        tokens=call.metadata.real_tokens,
+        seconds=seconds,
+        peak_bytes=now if now > record else prefill.peak_bytes,
+        chunk_size=prefill.chunk_size,
+        cache_device_bytes=call.state.held_bytes(on_host=False) * call.keeps_cache,
+        cache_host_bytes=call.state.held_bytes(on_host=True),
+        work=call.tally.work,
+        kept_mass=call.tally.kept_mass,
+    )
+
+
+def _run(original: Callable[..., Any], call: Call, kwargs: dict[str, Any]) -> Any:
+    token = CURRENT.set(call)
+    try:
+        with torch.no_grad():
+            output = original(**kwargs)
+        if call.checksums:
+            _check_range(call)
+    except BaseException as error:
+        call.state.roll_back(call.before)
+        if isinstance(error, KeyboardInterrupt | DoesNotFitError):
+            error.with_traceback(None)  # A notebook keeps the last traceback, and with it every tensor of the call.
+        raise
+    finally:
+        CURRENT.reset(token)
+    for layer in call.state.attention.values():
+        if layer.is_sliding:
+            layer.slide()
+    return output
 
 
 def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any) -> Any:
     if not patch.active:
         return original(*args, **kwargs)
     kwargs = by_keyword(original, args, kwargs)
-    run = _begin(patch, kwargs)
-    began, record = time.perf_counter(), devices.high_water_bytes(run.homes[0]) if run.is_prompt else 0
-    run.bar = prefill_bar(run.batch * run.tokens, patch.options.progress) if run.is_prompt else None
-    token = CURRENT.set(run)
+    call = _begin(patch, kwargs)
+    if not call.is_prompt or (prefill := call.prefill) is None:
+        return _run(original, call, kwargs)
+    began, record = time.perf_counter(), usage.high_water_bytes(prefill.layer_devices[0])
+    prefill.bar = prefill_bar(call.metadata.batch * call.metadata.tokens, patch.options.progress)
     try:
-        with torch.no_grad():
-            output = original(**kwargs)
-        _check_range(run)
-    except BaseException as error:
-        for layer in run.layers:
-            layer.store.link.drain()
-            layer.crop(run.past - layer.store.length)
-        if isinstance(error, KeyboardInterrupt | DoesNotFitError):
-            error.with_traceback(None)  # A notebook keeps the last traceback, and with it every tensor of the call.
-        raise
+        output = _run(original, call, kwargs)
     finally:
-        CURRENT.reset(token)
-        if run.bar is not None:
-            run.bar.close()
-    for layer in run.layers:
-        layer.slide()
-    if run.is_prompt:
-        for home in set(run.homes):
-            devices.synchronize(home)
-        patch.lent.append(weakref.ref(output[0]))
-        patch.report = _report(run, time.perf_counter() - began, record)
-        if patch.options.after_prompt is not None:
-            patch.options.after_prompt(patch)
+        if prefill.bar is not None:
+            prefill.bar.close()
+    for device in set(prefill.layer_devices):
+        devices.synchronize(device)
+    patch.placer.lend(output[0])
+    patch.report = _report(call, prefill, time.perf_counter() - began, record)
+    if patch.options.after_prompt is not None:
+        patch.options.after_prompt(patch)
     return output

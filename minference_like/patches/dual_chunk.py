@@ -14,7 +14,6 @@ from torch import Tensor
 from transformers.models.qwen2.modeling_qwen2 import rotate_half
 
 from ..errors import UnsupportedModelError
-from .run import Run, Step
 
 Region = tuple[Tensor, int, int, int]  # Rotated queries, the first one's column, and a range of key columns.
 
@@ -41,49 +40,37 @@ class DualChunk:
             )
         return cls(size, size - local, given.get("original_max_position_embeddings") or 0)
 
-    def is_within_first(self, run: Run) -> bool:
-        return run.length - min(run.padding.starts) <= self.period
-
     def no_rotation(self, tables: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         """Tables that leave queries and keys as they are, for us to rotate."""
-        return torch.ones_like(tables[0]), torch.zeros_like(tables[1])
+        like = tables[0]
+        return like.new_ones(()).expand(like.shape), like.new_zeros(()).expand(like.shape)
 
-    def _rotate(self, step: Step, x: Tensor, positions: Tensor) -> Tensor:
-        cos, sin = (table[:, None].to(x.device) for table in step.run.patch.part("rotary")(x[:, :1, :1], positions))
+    def rotate(self, rotary: Any, x: Tensor, positions: Tensor) -> Tensor:
+        cos, sin = (table[:, None].to(x.device) for table in rotary(x[:, :1, :1], positions))
         return x * cos + rotate_half(x) * sin
 
-    def rotate_own(self, step: Step, x: Tensor) -> Tensor:
-        """Rotate a chunk to its positions within their dual chunks. They count from each row's first token."""
-        positions = torch.arange(step.start, step.start + x.shape[2], device=x.device)[None]
-        if step.run.padding.valid is not None:
-            positions = positions - torch.tensor(step.run.padding.starts[step.rows], device=x.device)[:, None]
-        return self._rotate(step, x, positions % self.period)
+    def positions(self, start: int, stop: int, row_starts: list[int], device: torch.device) -> Tensor:
+        """Of the columns `start:stop` within their dual chunks. They count from each row's first token."""
+        columns = torch.arange(start, stop, device=device)[None]
+        return (
+            columns - torch.tensor(row_starts, device=device)[:, None] if any(row_starts) else columns
+        ) % self.period
 
-    def prepare(self, step: Step, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        """Scale both for the context's length, and rotate the keys."""
-        lengths = step.run.padding.counts[step.rows]
-        if self.original and max(lengths) > self.original:
-            factors = [1 + 0.1 * math.log(max(length / self.original, 1)) for length in lengths]
-            factor = (
-                factors[0] if len(set(factors)) == 1 else torch.tensor(factors, device=q.device)[:, None, None, None]
-            )
-            q, k = (q * factor).to(q.dtype), (k * factor).to(k.dtype)
-        return q, self.rotate_own(step, k)
+    def scaled(self, x: Tensor, lengths: list[int]) -> Tensor:
+        """Queries or keys, scaled for the length of each row's context."""
+        if not self.original or max(lengths) <= self.original:
+            return x
+        factors = [1 + 0.1 * math.log(max(length / self.original, 1)) for length in lengths]
+        factor = factors[0] if len(set(factors)) == 1 else torch.tensor(factors, device=x.device)[:, None, None, None]
+        return (x * factor).to(x.dtype)
 
-    def _regions(self, step: Step, q: Tensor, first: int, start: int) -> Iterator[Region]:
+    def regions(self, rotary: Any, q: Tensor, first: int, start: int) -> Iterator[Region]:
+        """For queries from column `first` on that lie in one dual chunk, in a row that begins in column `start`."""
         within = (first - start) % self.period
         own, r = first - within, torch.arange(within, within + q.shape[2], device=q.device)[None]
-        yield self._rotate(step, q, r), first, own, first + q.shape[2]
+        yield self.rotate(rotary, q, r), first, own, first + q.shape[2]
         if own > start:
-            yield self._rotate(step, q, (r + self.period).clamp(max=self.chunk_size)), first, own - self.period, own
+            yield self.rotate(rotary, q, (r + self.period).clamp(max=self.chunk_size)), first, own - self.period, own
         if own - self.period > start:
             far = torch.full_like(r[:, :1], min(2 * self.period - 1, self.chunk_size))
-            yield self._rotate(step, q, far), first, start, own - self.period
-
-    def regions(self, step: Step, q: Tensor, first: int, start: int) -> Iterator[Iterator[Region]]:
-        """For each run of queries that lies in one dual chunk, the regions of keys that it attends to."""
-        at = 0
-        while at < q.shape[2]:
-            count = self.period - (first + at - start) % self.period
-            yield self._regions(step, q[:, :, at : at + count], first + at, start)
-            at += count
+            yield self.rotate(rotary, q, far), first, start, own - self.period

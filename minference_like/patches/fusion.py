@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from ..errors import NumericsError, warn
 from ..kernels import devices
+from ..memory import usage
+from .call import current
 from .hooks import forward_hooks
-from .run import current
 from .state import Patch
 
 Fused = Callable[[Any, Tensor], Tensor]
@@ -37,7 +38,7 @@ def _compiled_mlp(mlp: Any, x: Tensor) -> Tensor:
 
 
 def _is_rms_norm(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
+    return type(module).__name__.endswith("RMSNorm") and all(hasattr(module, x) for x in ("weight", "variance_epsilon"))
 
 
 def _is_plain_mlp(module: nn.Module) -> bool:
@@ -67,8 +68,8 @@ def _compare(original: Callable[[Tensor], Tensor], fused: Fused, module: nn.Modu
 def _forward(
     original: Callable[..., Any], patch: Patch, module: nn.Module, fused: Fused, *args: Any, **kwargs: Any
 ) -> Any:
-    run = current(patch)
-    if run is None or not run.is_prompt or kwargs or len(args) != 1:
+    call = current(patch)
+    if call is None or not call.is_prompt or kwargs or len(args) != 1:
         return original(*args, **kwargs)
     (x,) = args
     if fused is _rms_norm:
@@ -84,7 +85,7 @@ def _forward(
             _compare(original, fused, module, x)
         result = fused(module, x)
     except Exception as error:  # Compilers fail with types of their own, and may do so on any new kind of input.
-        if devices.is_out_of_memory(error):
+        if usage.is_out_of_memory(error):
             raise
         if not any(type(other) is type(module) and not sound for (other, *_), sound in patch.fused.items()):
             reason = f"{type(error).__name__}: {str(error).strip()[:200]}"
@@ -92,13 +93,13 @@ def _forward(
         patch.fused[key] = False
         return original(x)
     patch.fused[key] = True
-    run.engine.used.add("fused-norm" if fused is _rms_norm else "compiled-mlp")
+    call.engine.used.add("fused-norm" if fused is _rms_norm else "compiled-mlp")
     return result
 
 
 def install(patch: Patch) -> None:
     """Wrap the modules that can be fused. One whose forward another library has replaced is left to that library."""
-    for layer in patch.layers if patch.options.fuse is not False else ():
+    for layer in patch.spec.modules if patch.options.fuse is not False else ():
         for module in layer.modules():
             if "forward" in vars(module) and "_old_forward" not in vars(module):  # The latter is accelerate's hook.
                 continue

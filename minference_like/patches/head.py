@@ -1,7 +1,6 @@
 """The wrapper around a language model's forward: logits on demand, and the loss in chunks."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,13 +10,14 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ..errors import InputError, UnsupportedCallError
 from ..kernels.devices import is_fake
-from . import placement, refusals
+from . import refusals
+from .inspection import names_used
 from .lazy_logits import LazyLogits
 from .state import Patch
 from .undo import by_keyword
 
 _LOGITS = 2**25  # Computed at once.
-_OUTPUTS: ContextVar[list[Any] | None] = ContextVar("minference_like_outputs", default=None)
+_COLLECTED = "minference_like_outputs"  # A keyword that the model's forward passes on to the module below its head.
 
 
 class _Given(nn.Module):
@@ -35,13 +35,21 @@ def _fingerprint(head: nn.Module) -> list[Any]:
     return [(x.dtype, x.device) for x in head.parameters()]
 
 
+def _around(path: tuple[nn.Module, ...], given: nn.Module) -> Any:
+    """A shallow copy of the first module of `path`, in which `given` takes the place of the last."""
+    if len(path) == 1:
+        return given
+    copy = object.__new__(type(path[0]))
+    vars(copy).update(vars(path[0]))
+    copy._modules = {name: _around(path[1:], given) if x is path[1] else x for name, x in path[0]._modules.items()}
+    return copy
+
+
 class _Head:
     """Hidden states to logits as the model would have computed them during the call, even after `unpatch`."""
 
-    def __init__(self, model: Any, base: nn.Module, decoded: Any, last: Tensor) -> None:
-        self.model, self.projection = object.__new__(type(model)), model.get_output_embeddings()
-        vars(self.model).update(vars(model))
-        self.model._modules = {name: _Given(type(decoded)) if x is base else x for name, x in model._modules.items()}
+    def __init__(self, path: tuple[Any, ...], decoded: Any, last: Tensor) -> None:
+        self.model, self.projection = _around(path, _Given(type(decoded))), path[0].get_output_embeddings()
         self.last_hidden, self.last = decoded.last_hidden_state[:, -1:], last
         self.autocast = torch.get_autocast_dtype(last.device.type), torch.is_autocast_enabled(last.device.type)
         self.fingerprint = _fingerprint(self.projection)
@@ -85,28 +93,33 @@ def _loss(model: Any, logits: Tensor, labels: Tensor, step: int, kwargs: dict[st
     return total / torch.as_tensor((targets != ignored).sum() if count is None else count).to(total.device)
 
 
-def remember_output(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    output = original(*args, **kwargs)
-    if (outputs := _OUTPUTS.get()) is not None:
-        outputs.append(output)
-    return output
+def collect(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Hand the hidden states of all positions to the wrapper of the head, if it has asked for them."""
+    if (outputs := kwargs.pop(_COLLECTED, None)) is None:
+        return original(*args, **kwargs)
+    if "logits_to_keep" in kwargs:  # Gemma 4's decoder would run its last layers for those positions alone.
+        kwargs["logits_to_keep"] = 0
+    outputs += [module, original(*args, **kwargs)]
+    return outputs[-1]
 
 
 def project(original: Callable[..., Any], patch: Patch, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Bring hidden states that were kept on the host to the head."""
-    if hidden.is_cpu and patch.hidden_home is not None:
-        hidden = hidden.to(patch.hidden_home)
+    if hidden.is_cpu and patch.head_device is not None:
+        hidden = hidden.to(patch.head_device)
     return original(hidden, *args, **kwargs)
 
 
 def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any) -> Any:
     if not patch.active:
         return original(*args, **kwargs)
-    kwargs, model = by_keyword(original, args, kwargs), patch.top
+    kwargs, model = by_keyword(original, args, kwargs), patch.spec.head
     batch, tokens = refusals.prompt_size(kwargs)
     refusals.check_call(patch, kwargs)  # Here too, because gradients are off from here on.
     keep, labels = kwargs.get("logits_to_keep", 0), kwargs.get("labels")
-    eager = placement.shards_of(patch) > 1 or refusals.asked_for("output_router_logits", kwargs, model.config)
+    spec = patch.spec
+    eager = not spec.lazy_logits or spec.shards > 1 or refusals.asked_for("output_router_logits", kwargs, spec.config)
+    eager |= labels is not None and "loss_function" not in names_used(model)  # It has a loss of its own.
     if eager or tokens == 1 or not (isinstance(keep, int) and keep == 0):
         with torch.no_grad():
             return original(**kwargs)
@@ -116,18 +129,14 @@ def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: An
         )
 
     outputs: list[Any] = []
-    token = _OUTPUTS.set(outputs)
-    try:
-        with torch.no_grad():
-            output = original(**{**kwargs, "labels": None, "logits_to_keep": 1, "return_dict": True})
-    finally:
-        _OUTPUTS.reset(token)
-    last, (decoded,) = output.logits, outputs
+    with torch.no_grad():
+        output = original(**{**kwargs, "labels": None, "logits_to_keep": 1, "return_dict": True, _COLLECTED: outputs})
+    last, (trunk, decoded) = output.logits, outputs
     step = max(1, _LOGITS // last.shape[-1])
     step = min(step, patch.options.chunk_size or step)
     if decoded.get("hidden_states") is not None:  # The caller gets the same tensor, and may write to it.
         decoded["last_hidden_state"] = decoded.last_hidden_state.clone()
-    head = _Head(model, patch.base, decoded, last)
+    head = _Head(spec.path[spec.path.index(model) : spec.path.index(trunk) + 1], decoded, last)
     logits = LazyLogits(decoded.last_hidden_state, head, head.check, last, step)
     loss = None if labels is None else _loss(model, logits, labels, step, kwargs)
     output = type(output)(**{**output, "loss": loss, "logits": logits})

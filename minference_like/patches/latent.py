@@ -1,17 +1,23 @@
-"""Latent attention on the latent itself: the up-projection is folded into the query and the output.
+"""Latent attention. The cache holds one KV head, whose keys are the latent and the rotary part.
 
-Attention then has one KV head, whose keys are the latent and the rotary part and whose values are the latent.
-Nothing is ever expanded, and every pattern and cache applies unchanged.
+Decoding and sparse patterns attend to the latent itself, with the up-projection folded into the query and the output.
+That multiplies about twice as many numbers for each pair of tokens, so a long dense chunk expands the latent instead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..caches.layer import CacheLayer
-from .run import current
+from ..kernels.masks import Mask
+from ..kernels.merge import merge, with_sinks
+from ..kernels.pieces import Piece
+from ..memory.shape import KEPT_EXPANDED
+from ..patterns import Context
+from . import eviction
+from .call import Queries, Step, current
+from .rows import tally_of
 from .state import Patch
 
 
@@ -20,19 +26,62 @@ def keep_compressed(original: Callable[..., Any], patch: Patch, latent: Tensor, 
     return original(latent, rotary) if current(patch) is None else (latent, rotary)
 
 
-def absorb_query(module: Any, layer: CacheLayer, q: Tensor) -> Tensor:
-    if "up" not in layer.derived:  # Read off by a call, since a quantised or adapted layer has no usable `.weight`.
-        identity = torch.eye(module.kv_lora_rank, dtype=module.kv_a_layernorm.weight.dtype, device=q.device)
-        up = module.kv_b_proj(identity[None])[0].to(q.dtype).unflatten(1, (q.shape[1], -1))
-        keys, values = up.split([module.qk_nope_head_dim, module.v_head_dim], -1)
-        layer.derived["up"] = keys.permute(1, 2, 0).contiguous(), values.transpose(0, 1).contiguous()
-    plain, rotary = q.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
-    return torch.cat([_per_head(plain, layer.derived["up"][0]), rotary], -1)
-
-
-def project_output(layer: CacheLayer, out: Tensor) -> Tensor:
-    return _per_head(out, layer.derived["up"][1])
+def _up_projection(step: Step, like: Tensor) -> tuple[Tensor, Tensor]:
+    """[heads, latent, width] for keys and for values. A call reads them off, as quantised layers hide weights."""
+    module, kv = step.layer.attention, step.kv
+    if kv.up_projection is None:
+        identity = torch.eye(module.kv_lora_rank, dtype=module.kv_a_layernorm.weight.dtype, device=like.device)
+        up = torch.cat([module.kv_b_proj(part[None])[0] for part in identity.split(step.call.state.chunk_size)])
+        by_head = up.to(like.dtype).unflatten(1, (like.shape[1], -1)).transpose(0, 1)
+        keys, values = by_head.split([module.qk_nope_head_dim, module.v_head_dim], -1)
+        kv.up_projection = keys.contiguous(), values.contiguous()
+    return kv.up_projection
 
 
 def _per_head(x: Tensor, matrices: Tensor) -> Tensor:
     return torch.einsum("bhti,hio->bhto", x, matrices)
+
+
+def absorb_query(step: Step, q: Tensor) -> Tensor:
+    keys = _up_projection(step, q)[0]
+    return torch.cat([_per_head(q[..., : keys.shape[2]], keys.mT), q[..., keys.shape[2] :]], -1)
+
+
+def project_output(step: Step, out: Tensor) -> Tensor:
+    return _per_head(out, _up_projection(step, out)[1])
+
+
+def pays_to_expand(step: Step) -> bool:
+    """Whether a chunk's queries save more arithmetic on each key than it takes to expand that key."""
+    module = step.layer.attention
+    rank, expanded = module.kv_lora_rank, module.qk_nope_head_dim + module.v_head_dim
+    return bool((step.stop - step.start) * (2 * rank - expanded) > rank * expanded)
+
+
+def _expanded(step: Step, q: Tensor) -> Iterator[Piece]:
+    """The keys and values that a chunk sees, as many at a time as it has queries. The first ones are kept."""
+    (up_keys, up_values), source, metadata = _up_projection(step, q), step.source(), step.call.metadata
+    has_all_rows = len(q) == metadata.batch and step.window > metadata.length and not step.kv.store.policy.rounds
+    kept = step.memo.expanded if has_all_rows else []
+    kept[:] = [piece for piece in kept if piece.stop <= step.start]  # This chunk may be a second attempt.
+    yield from list(kept)
+    first, size = (
+        kept[-1].stop if kept else step.start - step.window + 1,
+        max(q.shape[2], step.call.state.chunk_size // len(q)),
+    )
+    for part in (source.cut(first, step.start), source.cut(step.start, step.stop)):
+        for start, keys, latent in part.tiles(size) if part.pieces else ():
+            rotary = keys[..., latent.shape[3] :].expand(-1, q.shape[1], -1, -1)
+            piece = Piece(torch.cat([latent @ up_keys, rotary], -1), latent @ up_values, start)
+            if len(q) * (piece.stop - source.pieces[0].start) <= KEPT_EXPANDED and piece.stop < metadata.length:
+                kept.append(piece)
+            yield piece
+
+
+def attend_expanded(step: Step, queries: Queries) -> Tensor:
+    q, scale, engine, sinks = queries
+    if step.kv.store.policy.evicts and not step.call.metadata.past:
+        eviction.watch(step, queries._replace(q=absorb_query(step, q)))
+    tally_of(step).add(Context(q, step.source(), step.start, scale, engine), None)
+    mask = Mask(step.start, step.window, valid=step.visible(q.device))
+    return with_sinks(merge(engine.attend_piece(q, piece, scale, mask) for piece in _expanded(step, q)), sinks)

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from ..errors import InputError, UnsupportedCallError, warn
 from ..kernels.devices import is_fake
-from .run import Run
+from .call import Call
+from .inspection import inspect_model
+from .spec import settings_of
 from .state import Patch
 
 _FOREIGN = (
@@ -19,6 +21,9 @@ _FOREIGN = (
     "sliding_window",
     "head_mask",
     "block_table",
+    "encoder_hidden_states",
+    "cross_attention_states",
+    "return_shared_kv_states",
 )
 
 
@@ -39,19 +44,27 @@ def prompt_size(kwargs: dict[str, Any]) -> tuple[int, int]:
     return prompt.shape[0], prompt.shape[1]
 
 
+def _follow_changes(patch: Patch) -> None:
+    """A stock model reads its windows from the config in every call, so a type that needs no new proof does too."""
+    found = inspect_model(patch.spec.top) if patch.spec.tested else None
+    if found is None or found.modules != patch.spec.modules:
+        raise UnsupportedCallError("The model's layers or config were changed after patching. Call patch again.")
+    patch.spec = found
+
+
 def check_call(patch: Patch, kwargs: dict[str, Any]) -> None:
-    config = patch.base.config
-    if patch.base.training:
+    spec, config = patch.spec, patch.spec.config
+    if spec.decoder.training:
         raise UnsupportedCallError(
             "The model is in training mode, and a patched model runs without gradients. "
             "Call model.eval(), or minference_like.unpatch(model) to train."
         )
-    if patch.layers != patch.wrapped:
-        raise UnsupportedCallError("The model's layers were changed after patching. Call patch again.")
+    if list(spec.layer_list)[: len(spec.layers)] != spec.modules or settings_of(config) != spec.settings:
+        _follow_changes(patch)
     embeds = kwargs.get("inputs_embeds")
     if embeds is not None and embeds.requires_grad and embeds.is_leaf and torch.is_grad_enabled():
         raise UnsupportedCallError("A patched model has no gradients. Detach inputs_embeds, or unpatch the model.")
-    if any(getattr(x, "alora_invocation_tokens", None) for x in getattr(patch.top, "peft_config", {}).values()):
+    if any(getattr(x, "alora_invocation_tokens", None) for x in getattr(spec.top, "peft_config", {}).values()):
         raise UnsupportedCallError(
             "Activated LoRA counts from the prompt's end, which a chunk lacks. Unpatch the model."
         )
@@ -61,7 +74,7 @@ def check_call(patch: Patch, kwargs: dict[str, Any]) -> None:
         )
     if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
         raise UnsupportedCallError("A patched model's attention is causal. Unpatch it for is_causal=False.")
-    if foreign := [name for name in _FOREIGN if kwargs.get(name) is not None]:
+    if foreign := [name for name in _FOREIGN if kwargs.get(name) is not None and kwargs[name] is not False]:
         raise UnsupportedCallError(
             f"A patched model does not honour {', '.join(foreign)}. Leave that out, or unpatch the model."
         )
@@ -69,7 +82,7 @@ def check_call(patch: Patch, kwargs: dict[str, Any]) -> None:
 
 def _jumps(positions: Tensor | None, valid: Tensor | None) -> bool:
     """Whether the positions of neighbouring real tokens ever differ by other than one."""
-    if positions is None or positions.shape[-1] < 2 or is_fake(positions):
+    if positions is None or positions.dim() > 2 or positions.shape[-1] < 2 or is_fake(positions):
         return False
     jumps = positions.diff() != 1
     if valid is not None:
@@ -78,50 +91,54 @@ def _jumps(positions: Tensor | None, valid: Tensor | None) -> bool:
     return bool(jumps.any())
 
 
-def check_run(run: Run, kwargs: dict[str, Any]) -> None:
-    config, policy, padding = run.patch.base.config, run.patch.options.policy, run.padding
-    positions, rows = kwargs.get("position_ids"), range(run.batch)
-    packs = not run.keeps_cache or "flash" in str(config._attn_implementation)
+def check_run(call: Call, kwargs: dict[str, Any]) -> None:
+    spec, policy, metadata = call.patch.spec, call.patch.options.policy, call.metadata
+    config, size = spec.config, metadata.batch * metadata.tokens
+    positions, rows = kwargs.get("position_ids"), range(metadata.batch)
+    packs = not call.keeps_cache or "flash" in str(config._attn_implementation)
     if packs and kwargs.get("attention_mask") is None and _jumps(positions, None):
         raise UnsupportedCallError(
             "position_ids start over within a row, which the stock model reads as packed sequences. "
             "Pass them as a padded batch, or unpatch the model."
         )
-    if asked_for("output_router_logits", kwargs, config) and run.batch * run.tokens > run.chunk_size:
+    if asked_for("output_router_logits", kwargs, config) and size > call.state.chunk_size:
         raise UnsupportedCallError(
             f"Router logits are not collected across chunks. Pass output_router_logits=False, or patch with a "
-            f"chunk_size of at least {run.batch * run.tokens}."
+            f"chunk_size of at least {size}."
         )
-    has_holes = any(padding.has_gaps(row, 0) for row in rows)
-    if run.dual_chunk is not None and (has_holes or _jumps(positions, padding.valid)):
+    if spec.dual_chunk is None and not (policy.evicts or policy.skims):
+        return
+    has_holes = any(metadata.has_gaps(row, 0) for row in rows)
+    if spec.dual_chunk is not None and (has_holes or _jumps(positions, metadata.valid)):
         raise UnsupportedCallError(
             "Dual Chunk Attention needs each row's tokens at consecutive positions. Pad on the "
             "left, and pass no position_ids."
         )
-    if policy.evicts and not run.past and any(padding.has_gaps(row, run.length) for row in rows):
+    if policy.evicts and not metadata.past and any(metadata.has_gaps(row, metadata.length) for row in rows):
         raise UnsupportedCallError("An evicting cache needs padding on the left. Set tokenizer.padding_side = 'left'.")
-    slides = min(layer.window for layer in run.layers) < run.length
-    shifts = run.dual_chunk is not None and not run.dual_chunk.is_within_first(run)
+    slides = any(spec.layers[index].window < metadata.length for index in spec.lossy_layers)
+    shifts = spec.dual_chunk is not None and metadata.length - min(metadata.starts) > spec.dual_chunk.period
     if (policy.evicts or policy.skims) and (slides or shifts):
         feature = "a sliding window shorter than the context" if slides else "Dual Chunk Attention past its first chunk"
         raise UnsupportedCallError(
             f"kv={type(policy).__name__.lower()!r} does not work with {feature}. Use 'auto', 'int8' or 'int4'."
         )
-    if run.dual_chunk is not None and slides:
+    if spec.dual_chunk is not None and slides:
         raise UnsupportedCallError(
             "Dual Chunk Attention does not combine with a sliding window. Remove one from the config."
         )
 
 
-def warn_about_positions(run: Run) -> None:
-    config, longest = run.patch.base.config, max(run.padding.counts)
+def warn_about_positions(call: Call) -> None:
+    config, longest = call.patch.spec.config, max(call.metadata.counts)
     if longest > (window := getattr(config, "max_position_embeddings", None) or longest):
         warn(
             f"The prompt has {longest:,} tokens and the model's window is {window:,}. All "
             "of it runs, as with the stock "
             "model, but answers may be poor. Shorten the prompt or use a model with a longer window."
         )
-    frequencies = getattr(run.patch.rotary, "inv_freq", None)
+    buffers = () if call.patch.spec.rotary is None else call.patch.spec.rotary.named_buffers()
+    frequencies = next((x for name, x in buffers if name.endswith("inv_freq")), None)
     if frequencies is not None and frequencies.dtype in (torch.float16, torch.bfloat16):
         warn(
             f"The rotary frequencies were rounded to {frequencies.dtype}, which ruins far positions. "

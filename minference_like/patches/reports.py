@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..tables import Table, Tabular
-from ..units import show_bytes
+from ..utils.tables import Table, Tabular
+from ..utils.units import show_bytes
 
 
 @dataclass(frozen=True, repr=False)

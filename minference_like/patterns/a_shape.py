@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ..kernels.masks import BLOCK, END, BlockList, cdiv
-from ..settings import check_int
+from ..utils.settings import check_int
 from .base import Context, Pattern, Selection
 
 

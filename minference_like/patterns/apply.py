@@ -52,9 +52,11 @@ def attend(pattern: Pattern, context: Context, tally: Tally, window: int = END) 
     for part, heads in parts:  # Heads that differ in kind run apart, on a view of the KV head that they share.
         assert heads is not None
         kv_head = heads[0] // group
-        own = replace(
-            context, q=q[:, heads], source=source.head(kv_head), memo=context.memo.setdefault(f"head{kv_head}", {})
+        memo, sinks = (
+            context.memo.setdefault(f"head{kv_head}", {}),
+            None if context.sinks is None else context.sinks[heads],
         )
+        own = replace(context, q=q[:, heads], source=source.head(kv_head), memo=memo, sinks=sinks)
         result = _in_runs(part, own, tally)
         out[:, heads], lse[:, heads] = result[0].to(out.dtype), result[1].float()
     return out, lse

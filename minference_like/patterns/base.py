@@ -29,6 +29,7 @@ class Context:
     memo: dict[str, Any] = field(default_factory=dict)  # Lives as long as this layer works on these keys.
     window: int = END  # The model's own sliding window. The kernels apply it to whatever a pattern lists.
     regions: int = 1  # Dual Chunk Attention shows the same queries this many regions of keys, which share any cap.
+    sinks: Tensor | None = None  # [heads]: the scores of learnt sinks, which the caller adds to the softmax.
 
     @property
     def keys(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ..kernels.masks import BlockList
-from ..settings import check_choice, check_int
+from ..utils.settings import check_choice, check_int
 from .base import BLOCK_SIZES, Context, Pattern, Selection
 from .means import block_mean, key_means
 from .profiles import grouped_scores

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..errors import OptionError
 from ..kernels.masks import END, BlockList, cdiv
-from ..settings import check_choice, check_int, check_number
+from ..utils.settings import check_choice, check_int, check_number
 from .base import BLOCK_SIZES, Context, Pattern, Selection
 from .means import block_mean, in_blocks, key_means, mass_before
 from .profiles import by_column_and_distance, grouped_scores, last_queries, profile_products
@@ -53,15 +53,15 @@ class FlexPrefill(Pattern):
         return blocks.argsort(descending=True).argsort() < count
 
     def select(self, context: Context) -> Selection | None:
-        size = self.block_size
+        size, softcap = self.block_size, context.engine.softcap
         if context.prompt_end <= max(2, cdiv(self.min_budget or 1, size)) * size:
             return None
         last, means, behind = last_queries(context, size), key_means(context, size), context.blocks_behind(size)
         columns, distances = (profile / last.q.shape[2] for profile in by_column_and_distance(last))
-        guess = grouped_scores(last.q.float().mean(2, keepdim=True), means, context.scale)[:, :, 0].softmax(-1)
+        guess = grouped_scores(last.q.float().mean(2, keepdim=True), means, context.scale, softcap)[:, :, 0].softmax(-1)
         pooled = _distance(in_blocks(columns, size).sum(-1), guess) < self.tau
 
-        scores = grouped_scores(block_mean(context.q, size, context.offset), means, context.scale)
+        scores = grouped_scores(block_mean(context.q, size, context.offset), means, context.scale, softcap)
         shares = scores.masked_fill_(behind < 0, -torch.inf).softmax(-1).flatten(2)
         added = (mass_before(shares) + shares <= self.gamma * len(behind)) & pooled
         keep = self._lines(columns, pooled)[:, :, None] | self._lines(distances, pooled)[:, :, behind.clamp(min=0)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import FormatError, OptionError
-from ..settings import check_int, check_number
+from ..utils.settings import check_int, check_number
 from . import pattern_files
 from .a_shape import AShape
 from .base import Context, Dense, Parts, Pattern

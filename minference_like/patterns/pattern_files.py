@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FormatError
-from ..files import atomic
-from ..reading import read_text
+from ..utils.files import atomic
+from ..utils.reading import read_text
 
 VERSION = 1
 KINDS = ("vertical_and_slash", "stream_llm", "block_sparse")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.masks import Mask
+from ..kernels.masks import Mask, capped
 from ..kernels.merge import wide
 from .base import Context
 
@@ -17,11 +17,11 @@ def last_queries(context: Context, count: int) -> Context:
     return replace(context, q=context.q[:, :, skip:], offset=context.offset + skip)
 
 
-def grouped_scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
+def grouped_scores(q: Tensor, k: Tensor, scale: float, softcap: float | None = None) -> Tensor:
     """[batch, heads, queries, keys] in fp32, without repeating KV heads."""
     dtype = wide(q.dtype)
     rows = (q.to(dtype) * scale).reshape(q.shape[0], k.shape[1], -1, q.shape[3])
-    return (rows @ k.to(dtype).mT).view(*q.shape[:3], -1)
+    return capped(rows @ k.to(dtype).mT, softcap).view(*q.shape[:3], -1)
 
 
 def probabilities(context: Context, tile: int = 4096) -> Iterator[tuple[int, Tensor]]:
@@ -31,7 +31,7 @@ def probabilities(context: Context, tile: int = 4096) -> Iterator[tuple[int, Ten
     q_pos = torch.arange(context.offset, context.offset + q.shape[2], device=q.device)[:, None]
     for start, k, _ in context.source.tiles(tile):
         stop = start + k.shape[2]
-        scores = grouped_scores(q, k, context.scale).sub_(lse[..., None])
+        scores = grouped_scores(q, k, context.scale, context.engine.softcap).sub_(lse[..., None])
         if stop > context.offset + 1:
             scores.masked_fill_(torch.arange(start, stop, device=q.device) > q_pos, -torch.inf)
         if context.valid is not None:

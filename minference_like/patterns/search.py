@@ -33,7 +33,7 @@ class Search(Pattern):
     retained: dict[int, dict[int, tuple[Tensor, int]]] = field(default_factory=dict, init=False, repr=False)
 
     def select(self, context: Context) -> None:
-        if context.layer == context.offset == 0:
+        if context.offset == 0 and context.layer <= min(self.retained, default=0):
             self.retained.clear()
         rows = context.offset + context.q.shape[2] - min(_FIRST_ROW, context.prompt_end // 2)
         if rows > 0:
@@ -44,13 +44,14 @@ class Search(Pattern):
             sums = torch.stack([(part - whole).exp().nan_to_num().sum((0, 2)) for part in parts])
             self.retained.setdefault(context.layer, {})[context.offset] = sums, whole[:, 0].numel()
 
-    def winners(self) -> list[dict[str, list[Any]]]:
-        layers = []
-        for _, chunks in sorted(self.retained.items()):
+    def winners(self, count: int = 0) -> list[dict[str, list[Any]]]:
+        """An entry for each of at least `count` layers. It is empty where the pattern did not run."""
+        layers: list[dict[str, list[Any]]] = [{} for _ in range(max(count, max(self.retained, default=-1) + 1))]
+        for index, chunks in self.retained.items():
             sums, rows = zip(*chunks.values(), strict=True)
             scores, best = (torch.stack(sums).sum(0) / sum(rows)).max(0)
             entries = zip(best.tolist(), scores.tolist(), strict=True)
-            layers.append(
-                {str(head): [DEFAULT[0], *_WRITTEN_AS[won], score] for head, (won, score) in enumerate(entries)}
-            )
+            layers[index] = {
+                str(head): [DEFAULT[0], *_WRITTEN_AS[won], score] for head, (won, score) in enumerate(entries)
+            }
         return layers

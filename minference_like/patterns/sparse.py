@@ -10,9 +10,9 @@ from torch import Tensor
 from ..errors import OptionError
 from ..kernels import selection, selector
 from ..kernels.fp8 import why_not_fp8
-from ..kernels.masks import BLOCK, BlockList
+from ..kernels.masks import BLOCK, BlockList, capped
 from ..kernels.selection import RECENT_MOST, Budget, Chunk, Norms, level_of
-from ..settings import check_choice, check_int, check_number
+from ..utils.settings import check_choice, check_int, check_number
 from .base import Context, Pattern, Selection
 from .key_copies import fp8_keys, key_tiles
 from .means import block_outlines
@@ -89,6 +89,8 @@ class Sparse(Pattern):
         q, reason = context.q, "it needs the Triton back end, which runs on a GPU"
         if context.engine.backend(q.device, q.dtype, q.shape[3], context.source.value_width) == "triton":
             reason = why_not_fp8(q.device, q.dtype, q.shape[3]) or ""
+        if context.engine.softcap or context.sinks is not None:
+            reason = "FP8 keys are centred, which would shift the scores against this model's soft cap or sinks"
         if self.fp8 and reason:
             raise OptionError(f"fp8=True cannot run here, because {reason}. Leave it out.")
         return not reason
@@ -96,9 +98,11 @@ class Sparse(Pattern):
     def select(self, context: Context) -> Selection:
         q, valid, (batch, heads, queries, width) = context.q, context.valid, context.q.shape
         group, probes = heads // context.source.kv_heads, self.probes(context.offset)
-        chunk = Chunk(context.offset, queries, context.keys, group, probes, context.window)
+        chunk = Chunk(context.offset, queries, context.keys, group, probes, context.window, context.engine.softcap)
         in_fp8 = self.copies_keys(context.keys) and self._can_use_fp8(context)
-        problem = selector.Problem(q.device, q.dtype, group, width, probes, self.per_head, valid is not None, in_fp8)
+        problem = selector.Problem(
+            q.device, q.dtype, group, width, probes, self.per_head, valid is not None, in_fp8, chunk.softcap
+        )
         steps, in_fp8 = selector.steps_for(context.engine, problem, needs_fp8=self.fp8)
         copy = fp8_keys(context) if in_fp8 else None
 
@@ -106,6 +110,9 @@ class Sparse(Pattern):
         positions, outliers, summary = steps.sample(q, context.scale, chunk)
         for start, keys in key_tiles(context) if copy is None else [(0, copy)]:
             steps.score(q, positions, keys, start, context.scale, chunk, valid, table)
+        if context.sinks is not None:  # They take their share beside the first block, which is always read.
+            first = table[..., 0]
+            first.copy_(torch.logaddexp(first, context.sinks.float().view(-1, 1, group, 1)))
         guesses = _guesses(context, summary, outlines, steps.products)
         norms = _with_earlier_sharpness(steps.normalise(table, guesses, outliers, chunk), context)
         levels = steps.rank(table, guesses, norms, chunk, self.per_head)
@@ -129,6 +136,7 @@ def _guesses(
     """[batch, heads, query blocks, key blocks]: the summary of each query block times the outline of each key block."""
     width = summary.shape[3]
     scores = products(summary.view(*outlines.shape[:2], -1, width), outlines[..., :width].mT)
+    scores = capped(scores, context.engine.softcap and 2 * context.engine.softcap)  # They are twice a score.
     if context.valid is not None or context.keys <= context.offset:  # Then a far block may be short of real tokens.
         scores.masked_fill_(outlines[..., -1:].mT < 1, -torch.inf)
     return scores.view(*summary.shape[:3], -1)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..settings import check_int
+from ..utils.settings import check_int
 from .base import Context, Dense, Parts
 from .minference import PerHead
 from .tri_shape import TriShape

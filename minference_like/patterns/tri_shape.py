@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..settings import check_int
+from ..utils.settings import check_int
 from .a_shape import AShape
 
 

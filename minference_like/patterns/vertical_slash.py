@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import OptionError
 from ..kernels.masks import END, BlockList, cdiv
-from ..settings import check_choice, check_int
+from ..utils.settings import check_choice, check_int
 from .base import BLOCK_SIZES, Context, Pattern, Selection
 from .profiles import by_column_and_distance, last_queries, profile_products
 

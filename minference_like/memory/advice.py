@@ -1,0 +1,63 @@
+"""Saying why a prompt does not fit, and what would help."""
+
+from dataclasses import replace
+
+from ..caches import CACHES, Policy
+from ..utils.units import show_bytes
+from .fit import MARGIN, Device, Job, Placement, fit_all, longest
+from .shape import Shape
+
+_SMALLER_CACHES = ("int8", "int4", "snapkv")  # From the least lossy.
+
+
+def smaller_cache(shape: Shape, job: Job, devices: list[Device], host_limit: int, all_on_card: bool) -> str | None:
+    """The least lossy `kv` under which the job fits, with or without the host's help."""
+    for name in _SMALLER_CACHES:
+        placements = fit_all(shape, CACHES[name](), job, devices, host_limit)
+        if all(p.fits and not (all_on_card and p.host_layers) for p in placements):
+            return name
+    return None
+
+
+def about_spilling(shape: Shape, job: Job, devices: list[Device], host_limit: int, placements: list[Placement]) -> str:
+    spilled, size = sum(len(p.host_layers) for p in placements), sum(p.host_cache_bytes for p in placements)
+    option = smaller_cache(shape, job, devices, host_limit, all_on_card=True)
+    return (
+        f"{spilled} of {sum(layer.stores_kv for layer in shape.layers)} cache layers do not fit on the card, "
+        f"so each new token reads {show_bytes(size)} from host memory. "
+        + (
+            f"kv={option!r} (lossy) would keep everything on the card."
+            if option
+            else "Only a larger card would avoid that."
+        )
+    )
+
+
+def about_not_fitting(
+    shape: Shape, policy: Policy, job: Job, devices: list[Device], host_limit: int, placements: list[Placement]
+) -> str:
+    device, placement = next(pair for pair in zip(devices, placements, strict=True) if not pair[1].fits)
+    if placement.device_bytes > device.limit * (1 - MARGIN):
+        where, need = "of memory" if device.is_host else "on the card", placement.device_bytes / (1 - MARGIN)
+        weights, limit = show_bytes(device.weights), show_bytes(device.limit)
+        problem = f"{show_bytes(need)} {where}, {weights} of it for weights, and there is {limit}"
+    else:
+        problem = (
+            f"{show_bytes(sum(p.host_bytes for p in placements))} of host memory, and there is {show_bytes(host_limit)}"
+        )
+    remedies = []
+    if job.chunk_size and all(
+        p.fits for p in fit_all(shape, policy, replace(job, chunk_size=None), devices, host_limit)
+    ):
+        remedies.append("leaving chunk_size unset")
+    if option := smaller_cache(shape, job, devices, host_limit, all_on_card=False):
+        remedies.append(f"kv={option!r} (lossy)")
+    if job.future and all(p.fits for p in fit_all(shape, policy, replace(job, future=0), devices, host_limit)):
+        remedies.append("a smaller max_new_tokens")
+    if job.batch > 1:
+        remedies.append("fewer rows or beams")
+    most = longest(shape, policy, job, devices, host_limit)
+    remedies.append(f"a prompt of at most {most:,} tokens" if most else "quantised weights")
+    rows = f"{job.batch} rows of " if job.batch > 1 else ""
+    tokens = job.past + job.tokens + job.future
+    return f"{rows}{tokens:,} tokens need {problem}. What would help: {'; '.join(remedies)}; more memory."

@@ -1,0 +1,99 @@
+"""The FLOPs, bytes and launches of one chunk in one layer, in 16 bits on the Triton back end.
+
+Tests hold these formulas against what a model does on fake tensors.
+"""
+
+from typing import NamedTuple
+
+from ..kernels.masks import BLOCK, cdiv
+from ..kernels.selection import LEVELS, NEAREST, Budget, Chunk
+from ..patterns.sparse import Sparse, selection_products
+from ..patterns.tally import SAMPLE_GROWTH
+from .shape import LayerShape
+
+ITEMSIZE = 2
+
+
+class Count(NamedTuple):
+    """One step, whose arithmetic and memory traffic overlap."""
+
+    flops: float = 0
+    bytes: float = 0
+    launches: float = 0
+    fp8_share: float = 0  # Of the FLOPs.
+
+
+class Layer(NamedTuple):
+    shape: LayerShape
+    hidden: int
+    rotary: int
+    weights: int  # Elements of all its matrices.
+    active_weights: int  # Of those that one token meets, which are fewer in a layer with experts.
+    intermediate: int  # Elements of the MLP's activation for one token.
+    fuse: bool | None
+
+    @property
+    def key_width(self) -> int:
+        return self.shape.geometry.key_width
+
+    @property
+    def value_width(self) -> int:
+        """Latent attention stores no values: they are its keys without the rotary part."""
+        return self.shape.geometry.value_width or self.key_width - self.rotary
+
+
+def linear(layer: Layer, tokens: int) -> Count:
+    return Count(2 * layer.active_weights * tokens, layer.weights * ITEMSIZE, launches=7)
+
+
+def elementwise(layer: Layer, tokens: int) -> Count:
+    """Bytes that are read and written for each element, by the ops of a Llama-style layer."""
+    shape, stock_norms = layer.shape, layer.fuse is False
+    norms = 2 * layer.hidden * (36 if stock_norms else 4)
+    rotary = (shape.heads + shape.geometry.kv_heads) * layer.rotary * 20
+    activation = layer.intermediate * (6 if layer.fuse else 10)
+    residuals, copies = 2 * layer.hidden * 6, layer.hidden * 4 + 2 * shape.geometry.token_bytes
+    launches = (16 if stock_norms else 2) + 10 + (1 if layer.fuse else 2) + 2 + 3
+    return Count(0, tokens * (norms + rotary + activation + residuals + copies), launches)
+
+
+def seen_blocks(chunk: Chunk) -> list[int]:
+    """The key blocks that each query block of a chunk can see."""
+    first, most = chunk.offset // BLOCK + 1, cdiv(chunk.window, BLOCK) + 1
+    return [min(first + block, most) for block in range(chunk.query_blocks)]
+
+
+def most_blocks(budget: Budget, seen: int) -> int:
+    """What a query block reads at most, on average over the heads."""
+    return max(budget.blocks(seen), min(seen, NEAREST + 1))
+
+
+def attention(layer: Layer, chunk: Chunk, blocks: float, in_fp8: bool) -> Count:
+    """`blocks` is the sum over the query blocks of the key blocks that they read."""
+    shape, widths = layer.shape, layer.key_width + layer.value_width
+    flops = 2 * shape.heads * blocks * BLOCK**2 * widths
+    # Neighbouring programs find each other's keys in the cache, so those come from memory once.
+    keys = min(chunk.keys, blocks * BLOCK) * shape.geometry.token_bytes
+    return Count(flops, keys + chunk.queries * shape.heads * widths * ITEMSIZE, 1, in_fp8 * layer.key_width / widths)
+
+
+def selection(layer: Layer, chunk: Chunk, pattern: Sparse, in_fp8: bool) -> list[Count]:
+    shape, width, kv_heads = layer.shape, layer.key_width, layer.shape.geometry.kv_heads
+    pairs = chunk.query_blocks * chunk.key_blocks
+    guesses, lists = 4 * shape.heads * pairs, (shape.heads if pattern.per_head else kv_heads) * pairs
+    table, keys = guesses * chunk.probes, kv_heads * width * ITEMSIZE  # The last is for one token.
+    outlines = kv_heads * chunk.key_blocks * (2 * width + layer.value_width) * ITEMSIZE
+    scoring = 2 * shape.heads * (selection_products(chunk, width, 0) - pairs * 2 * width)
+    passes = LEVELS.bit_length() // 2 + 2  # Over the levels, of which each pass of the search leaves a quarter.
+    sampled = min(1.0, chunk.queries / (chunk.keys * (1 - 1 / SAMPLE_GROWTH)))  # The share of such chunks that are.
+    return [
+        Count(0, 2 * outlines + chunk.queries * shape.geometry.token_bytes, 5),  # Outlines of the new blocks.
+        Count(0, in_fp8 * 1.5 * chunk.queries * keys, in_fp8),  # Their keys in FP8.
+        Count(scoring, table + chunk.keys * keys / (1 + in_fp8), 1, in_fp8),  # Scores of the probes.
+        Count(0, chunk.queries * shape.heads * width * ITEMSIZE, 1),  # Probes and mean queries,
+        Count(guesses * width, guesses + outlines, 1),  # and the scores of the latter.
+        Count(0, 2 * (table + guesses) + 2 * lists, 3),  # Normalising and ranking.
+        Count(0, (2 * passes + ITEMSIZE) * lists, 2),  # Searching for the cut, listing and counting.
+        Count(2 * lists * (width + layer.value_width), ITEMSIZE * lists + outlines, 1),  # Sums of what is unread.
+        Count(0, sampled * chunk.keys * shape.geometry.token_bytes, sampled * 8),  # The sample for `kept_mass`.
+    ]

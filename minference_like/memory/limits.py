@@ -1,0 +1,39 @@
+"""Reading `max_memory`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import OptionError
+from ..utils.units import parse_bytes
+
+MaxMemory = str | int | Mapping[int | str, str | int] | None
+
+
+@dataclass(frozen=True)
+class Limits:
+    every: int | None  # For each device that computes.
+    cards: dict[int, int]
+    host: int | None
+
+    @classmethod
+    def parse(cls, max_memory: MaxMemory) -> "Limits":
+        if max_memory is None or not isinstance(max_memory, Mapping):
+            return cls(None if max_memory is None else parse_bytes(max_memory), {}, None)
+        cards, host = {}, None
+        for key, size in max_memory.items():
+            index = "0" if str(key) in ("mps", "cuda", "xpu") else str(key).removeprefix("cuda:").removeprefix("xpu:")
+            if str(key) == "cpu":
+                host = parse_bytes(size)
+            elif index.isdecimal():
+                cards[int(index)] = parse_bytes(size)
+            else:
+                raise OptionError(
+                    f"max_memory has the key {key!r}. Use card numbers and 'cpu', as in "
+                    f"{{0: '76GiB', 'cpu': '100GiB'}}."
+                )
+        return cls(None, cards, host)
+
+    def of(self, device: torch.device) -> int | None:
+        return self.every or (self.host if device.type == "cpu" else self.cards.get(device.index or 0))

@@ -1,0 +1,151 @@
+"""Planning a call from the live model and devices."""
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..caches import Policy, segments
+from ..caches.state import CacheState
+from ..errors import DoesNotFitError, warn
+from ..kernels import devices, pinned
+from . import advice, usage
+from .fit import UNLIMITED, Device, Job, Placement, fit_all
+from .limits import Limits
+from .shape import Shape
+
+
+def device_of(module: nn.Module) -> torch.device:
+    """Where a module computes, which under a `device_map` need not be where its weights rest."""
+    for part in module.modules():
+        if (device := getattr(getattr(part, "_hf_hook", None), "execution_device", None)) is not None:
+            return torch.empty(0, device=device).device
+    return next(chain(module.parameters(), module.buffers())).device
+
+
+def _stored_bytes(tensor: Any) -> int:
+    if hasattr(tensor, "__tensor_flatten__"):  # Quantised or sharded: count what it really holds.
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return sum(_stored_bytes(part) for part in inner if isinstance(part, Tensor))
+    return int(tensor.numel() * tensor.element_size())
+
+
+def weight_bytes(model: nn.Module) -> Counter[torch.device]:
+    sizes: Counter[torch.device] = Counter()
+    for tensor in chain(model.parameters(), model.buffers()):
+        sizes[tensor.device] += _stored_bytes(tensor)
+    return sizes
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    chunk_size: int
+    hidden_on_host: bool
+    devices: tuple[torch.device, ...]  # Of each layer.
+
+
+def _agree(values: list[int], device: torch.device) -> list[int]:
+    """The least of each value over all processes, which must take the same steps or wait for each other for ever."""
+    shared = torch.tensor(values, device=device)
+    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MIN)
+    return shared.tolist()
+
+
+def _pin_ahead(shape: Shape, policy: Policy, job: Job, placements: list[Placement], held: int) -> None:
+    """Pin the host memory that this prompt's cache will take, or find it left over from an earlier prompt."""
+    sizes: list[int] = []
+    dtype = {2: torch.bfloat16, 4: torch.float32, 8: torch.float64}[shape.itemsize]  # Only its size matters.
+    for placement in placements:
+        # A layer that does not fit on the GPU leaves it in stages of whole chunks.
+        chunk = max(1, placement.chunk_size // job.batch)
+        stage = min(job.tokens, max(chunk, placement.stage // chunk * chunk))
+        for layer, count in Counter(shape.layers[index] for index in placement.host_layers).items():
+            if layer.window >= job.past + job.tokens:
+                whole, last = (
+                    segments.host_sizes(layer.policy(policy), layer.geometry, dtype, job.batch, tokens)
+                    for tokens in (stage, job.tokens % stage)
+                )
+                sizes += (whole * (job.tokens // stage) + last) * (count if job.keeps_cache else stage < job.tokens)
+    pageable = max(0, sum(placement.host_bytes for placement in placements) - held - sum(sizes))
+    pinned.MEMORY.reserve(sizes, usage.free_host_bytes() - pageable)
+
+
+class Placer:
+    """Plans the calls of one model. It counts the hidden states that earlier calls returned and callers still hold."""
+
+    def __init__(self) -> None:
+        self._lent: list[weakref.ref[Tensor]] = []
+        self._warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Placer, ()  # A copy of the model has lent nothing.
+
+    def lend(self, tensor: Tensor) -> None:
+        self._lent = [*(ref for ref in self._lent if ref() is not None), weakref.ref(tensor)]
+
+    def _lent_bytes(self, device: torch.device) -> int:
+        return sum(x.nbytes for ref in self._lent if (x := ref()) is not None and x.device == device)
+
+    def _limit(self, limits: Limits, device: torch.device, ours: int, fake: bool) -> int:
+        """What the model, its cache and its work may take on `device`, where `ours` bytes of them are already."""
+        given, free = limits.of(device), None if fake else usage.free_bytes(device)
+        if given is None:
+            return UNLIMITED if free is None else free + ours
+        given -= self._lent_bytes(device)
+        return given if free is None or device.type == "cpu" else min(given, free + ours)
+
+    def _room(
+        self, model: nn.Module, layers: list[nn.Module], limits: Limits, state: CacheState, movable: bool
+    ) -> tuple[list[Device], int]:
+        """What each device that computes has to offer, and what the host has."""
+        places, weights = [device_of(layer) for layer in layers], weight_bytes(model)
+        fake, hooked = devices.is_fake(next(model.parameters())), any(hasattr(x, "_hf_hook") for x in layers)
+        found = []
+        for device in dict.fromkeys(places):
+            own, spills = tuple(index for index, x in enumerate(places) if x == device), usage.can_spill(device)
+            stores = [state.attention[index].store for index in own if index in state.attention]
+            cached = sum(x.held_bytes(False) + (device.type == "cpu") * x.held_bytes(True) for x in stores)
+            # accelerate brings a layer that rests elsewhere to the device while it computes.
+            visiting = max((x.total() - x[device] for x in (weight_bytes(layers[i]) for i in own if hooked)), default=0)
+            limit = self._limit(limits, device, weights[device] + cached, fake)
+            can_move = movable and not hooked and len(own) == len(layers)
+            found.append(Device(limit, weights[device] + visiting, own, not spills, can_move))
+        if limits.host is not None:
+            return found, limits.host - weights[devices.HOST] - self._lent_bytes(devices.HOST)
+        return found, UNLIMITED if fake else usage.free_host_bytes() + pinned.MEMORY.idle_bytes + state.held_bytes(True)
+
+    def arrange(
+        self, model: nn.Module, layers: list[nn.Module], shape: Shape, policy: Policy, limits: Limits, job: Job,
+        state: CacheState, *, is_prompt: bool, shards: int,
+    ) -> Arrangement:  # fmt: skip
+        """Plan the call and move cache layers to match, or refuse it."""
+        (room, host), places = (
+            self._room(model, layers, limits, state, shape.can_move_hidden),
+            tuple(map(device_of, layers)),
+        )
+        if shards > 1:
+            limit, host = _agree([room[0].limit, host if limits.host else host // shards], places[0])
+            room = [replace(room[0], limit=limit, can_move_hidden=False)]
+        placements = fit_all(shape, policy, job, room, host)
+        if not is_prompt and not all(p.fits for p in placements):  # Near the end of memory, go one token at a time.
+            job = replace(job, future=0)
+            placements = fit_all(shape, policy, job, room, host)
+        if not all(p.fits for p in placements):
+            raise DoesNotFitError(advice.about_not_fitting(shape, policy, job, room, host, placements))
+        spilled = {index for placement in placements for index in placement.host_layers}
+        if not is_prompt and spilled and not policy.offload and not self._warned:
+            self._warned = True
+            warn(advice.about_spilling(shape, job, room, host, placements))
+        stages = {index: p.stage for p, device in zip(placements, room, strict=True) for index in device.layers}
+        for index in sorted(state.attention, key=lambda index: index not in spilled):  # Make room before filling it.
+            state.attention[index].store.move(index in spilled)
+            state.attention[index].store.keep_exact(stages[index])
+        state.chunk_size = placements[0].chunk_size
+        state.planned_for = job.batch, 0 if is_prompt else job.past + job.tokens + job.future
+        if is_prompt and devices.link_to(places[0]).pins:
+            _pin_ahead(shape, policy, job, placements, state.held_bytes(True))
+        return Arrangement(state.chunk_size, placements[0].hidden_on_host, places)

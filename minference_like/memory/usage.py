@@ -1,0 +1,101 @@
+"""Asking devices and the host how much memory they have and use, and giving some back."""
+
+import threading
+from pathlib import Path
+
+import psutil
+import torch
+
+from ..kernels import pinned
+from ..kernels.devices import is_real_card
+
+_CGROUPS = (  # limit, usage, statistics and the name of the reclaimable page cache, for cgroup v2 and v1
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
+)
+
+
+def can_spill(device: torch.device) -> bool:
+    """Whether there is a host beside the device, to move tensors to."""
+    return device.type != "cpu"
+
+
+def release(device: torch.device) -> None:
+    """Hand cached blocks back, so that a retry does not meet the same fragments."""
+    if is_real_card(device):
+        torch.get_device_module(device).empty_cache()
+
+
+def release_pinned(device: torch.device) -> None:
+    """Give back the pinned memory that is kept for the next prompt. All devices share it."""
+    pinned.MEMORY.release()
+
+
+def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Host memory that this process can still take, within its container's limit."""
+    free = int(psutil.virtual_memory().available)
+    for limit, usage, statistics, reclaimable in _CGROUPS:
+        try:
+            counts = dict(line.split() for line in (cgroup / statistics).read_text().splitlines())
+            used = int((cgroup / usage).read_text()) - int(counts.get(reclaimable, 0))
+            free = min(free, int((cgroup / limit).read_text()) - used)
+        except (OSError, ValueError):  # No such controller, or a limit of "max".
+            continue
+    return free
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """Bytes that can still be allocated on `device`; None for a card that cannot be asked."""
+    if device.type == "cpu":
+        return free_host_bytes()
+    if not is_real_card(device):
+        return None
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    module = torch.get_device_module(device)
+    return int(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
+
+
+def used_bytes(device: torch.device) -> int:
+    """Bytes in use now: tensors on a card, the process's resident memory on the CPU."""
+    if not is_real_card(device):
+        return int(psutil.Process().memory_info().rss)
+    if device.type == "mps":
+        return torch.mps.current_allocated_memory()
+    return int(torch.get_device_module(device).memory_allocated(device))
+
+
+def high_water_bytes(device: torch.device) -> int:
+    """The allocator's record, where it keeps one. It is the caller's statistic too, so we never reset it."""
+    if is_real_card(device) and device.type != "mps":
+        return int(torch.get_device_module(device).max_memory_allocated(device))
+    return 0
+
+
+class PeakMemory:
+    """The most that is in use during a `with` block: exact on a card, whose record it resets, else sampled."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.bytes = device, 0
+        self._done = threading.Event()
+        self._sampler = threading.Thread(target=self._sample, daemon=True)
+
+    def _sample(self) -> None:
+        while not self._done.wait(0.01):
+            self.bytes = max(self.bytes, used_bytes(self.device))
+
+    def __enter__(self) -> "PeakMemory":
+        if high_water_bytes(self.device):
+            torch.get_device_module(self.device).reset_peak_memory_stats(self.device)
+        else:
+            self._sampler.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._done.set()
+        self.bytes = max(self.bytes, used_bytes(self.device), high_water_bytes(self.device))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in text or "can't allocate memory" in text

@@ -1,0 +1,56 @@
+"""Putting the wrappers onto one instance, and taking them off again."""
+
+import torch
+from torch import nn
+
+from ..kernels import devices
+from ..memory.placement import device_of
+from . import decoder, fusion, generation, head, latent, layers, tokenwise
+from .attention import ConfigView
+from .state import ATTRIBUTE, Patch
+
+
+def _move_table(patch: Patch, device: torch.device) -> None:
+    table = patch.spec.embedding
+    table.weight = nn.Parameter(table.weight.detach().to(device), table.weight.requires_grad)
+
+
+def install(patch: Patch) -> None:
+    undo, spec = patch.undo, patch.spec
+    undo.set(spec.decoder, ATTRIBUTE, patch)
+    undo.wrap(spec.entry, decoder.forward, patch)
+    undo.wrap(spec.embedding, tokenwise.embed, patch)
+    if spec.rotary is not None:
+        undo.wrap(spec.rotary, tokenwise.rotate, patch)
+    for module, method in spec.tokenwise:
+        overwrites = "Norm" in type(module).__name__ or method == "project_per_layer_inputs"
+        undo.wrap(module, tokenwise.in_chunks, patch, overwrites, method=method)
+    for layer in spec.layers:
+        undo.wrap(layer.module, layers.forward, patch, layer.index)
+        if layer.attention is not None:
+            undo.set(layer.attention, "config", ConfigView(layer.attention.config))
+        if layer.latent:
+            undo.wrap(layer.attention, latent.keep_compressed, patch, method="expand_kv")
+    fusion.install(patch)
+    if spec.head is not None:
+        for module in spec.path[spec.path.index(spec.head) + 1 :]:
+            undo.wrap(module, head.collect, module)
+        undo.wrap(spec.head, head.forward, patch)
+    if spec.top.can_generate():
+        undo.wrap(spec.top, generation.generate, method="generate")
+        undo.wrap(spec.top, generation.prepare_cache, patch, method="_prepare_cache_for_generation")
+    if spec.head is not None and spec.can_move_hidden:
+        undo.wrap(spec.head.get_output_embeddings(), head.project, patch)
+    if patch.options.cpu_embedding:
+        device = device_of(spec.embedding)
+        _move_table(patch, devices.HOST)
+        patch.embedding_device = device
+    patch.active = True
+
+
+def remove(patch: Patch) -> None:
+    if patch.embedding_device is not None:
+        _move_table(patch, device_of(patch.spec.modules[0]))
+        patch.embedding_device = None
+    patch.undo.restore()
+    patch.active = False

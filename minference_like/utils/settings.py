@@ -1,0 +1,43 @@
+"""Checks on options, shared by patterns, caches and `patch`."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from ..errors import OptionError
+
+T = TypeVar("T")
+
+
+def check_int(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise OptionError(f"{name}={value!r} cannot be used. Pass a whole number of at least {least}.")
+
+
+def check_number(name: str, value: object, least: float, most: float = float("inf")) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) <= most:
+        raise OptionError(f"{name}={value!r} cannot be used. Pass a number from {least} to {most}.")
+
+
+def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
+    known = list(choices)
+    if not any(type(value) is type(choice) and value == choice for choice in known):
+        raise OptionError(f"{name}={value!r} is unknown. Choose from {', '.join(map(repr, known))}.")
+
+
+def option_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.init]
+
+
+def build(argument: str, name: str, kwargs: Mapping[str, Any] | None, table: Mapping[str, type[T]]) -> T:
+    """Make the dataclass that `table` lists under `name`, refusing keywords that it would not use."""
+    check_choice(argument, name, table)
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise OptionError(f"{argument}_kwargs={kwargs!r} cannot be used. Pass a dict of options, or None.")
+    known = option_names(table[name])
+    unknown = [key for key in kwargs or {} if key not in known]
+    if unknown:
+        remedy = f"It takes {', '.join(known)}." if known else "It takes none; leave them out."
+        raise OptionError(f"{argument}={name!r} has no option {', '.join(map(repr, unknown))}. {remedy}")
+    return table[name](**(kwargs or {}))
