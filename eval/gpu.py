@@ -41,7 +41,7 @@ def main() -> int:
     parser.add_argument("--gpu", choices=GPUS, help="whose rates the cost model takes; by default this one's, if known")
     arguments = parser.parse_args()
     if not (torch.cuda.is_available() or arguments.small):
-        parser.error("there is no CUDA or ROCm card; pass --small to try the script on the CPU")
+        parser.error("there is no CUDA or ROCm GPU; pass --small to try the script on the CPU")
     try:
         heads = captured.load(arguments.captured) if arguments.captured else None
     except MinferenceError as error:
@@ -70,7 +70,7 @@ def main() -> int:
                     write(stage, record)
                 if not in_time:
                     write(stage, {"error": f"out of time; run again with --stages {stage}"})
-            except Exception:  # One stage's failure must not cost the others their turn on the card.
+            except Exception:  # One stage's failure must not cost the others their turn on the GPU.
                 write(stage, {"error": traceback.format_exc()[-1500:]})
             records = None
             gc.collect()

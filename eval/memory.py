@@ -1,6 +1,6 @@
 """Peak memory of full-size models for a prefill and one decoding step, stock beside patched.
 
-The card is fake: these are the bytes of live tensors, with no allocator, no GPU and no weights.
+The GPU is fake: these are the bytes of live tensors, with no allocator, no GPU and no weights.
 """
 
 import argparse
@@ -57,9 +57,9 @@ def main() -> None:
             result["planned"],
         )
         rows.append(
-            (result["case"], *(f"{size / GIB:.1f}" for size in sizes), f"{result['planned'] / ours['card'] - 1:+.1%}")
+            (result["case"], *(f"{size / GIB:.1f}" for size in sizes), f"{result['planned'] / ours['GPU'] - 1:+.1%}")
         )
-    print("Peak GiB on a fake card. Working memory is the prefill's peak beside weights and cache.")
+    print("Peak GiB on a fake GPU. Working memory is the prefill's peak beside weights and cache.")
     print(Table(rows, ("case", "stock", "working", "ours", "working", "host", "host cache", "planned", "error")))
 
 

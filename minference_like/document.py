@@ -81,7 +81,17 @@ def _storage(patch: Patch) -> dict[str, Any]:
 
 
 class Document:
-    """A text that a patched model has read. Each question sees the text and none of the other questions."""
+    """A text that a patched model has read. Each question sees the text and none of the other questions.
+
+    Args:
+        model: A patched language model.
+        tokenizer: Its tokenizer. The text goes into the user's turn of its chat template.
+        text: What to read. The prefill runs here, once.
+
+    Example:
+        >>> document = ml.Document(model, tokenizer, text)
+        >>> document.ask("Who keeps the lighthouse?")
+    """
 
     def __init__(self, model: Any, tokenizer: Any, text: str) -> None:
         if not isinstance(text, str) or not text.strip():

@@ -79,9 +79,19 @@ def attention(
     attn_kwargs: Mapping[str, Any] | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Causal attention over `[batch, heads, tokens, width]`, scaled by 1 / sqrt(width). It has no backward pass.
+    """Causal attention, scaled by 1 / sqrt(head_dim). It has no backward pass.
 
-    There may be fewer KV heads than query heads, fewer queries than keys (the queries are the last positions) and a
-    value width other than the key width. Returns `[batch, heads, queries, value width]`.
+    Args:
+        q: [batch, heads, queries, head_dim]. With fewer queries than keys, they are the last positions.
+        k: [batch, KV heads, keys, head_dim]. The KV heads must divide the heads.
+        v: [batch, KV heads, keys, value_dim].
+        attn: The name of a pattern, as for `patch`, with its options in `attn_kwargs`.
+        backend: "auto", "triton" or "torch".
+
+    Returns:
+        [batch, heads, queries, value_dim]
+
+    Example:
+        >>> out = ml.attention(q, k, v, "a_shape", {"n_init": 128, "n_local": 1024})
     """
     return run_pattern(q, k, v, build("attn", attn, attn_kwargs, PATTERNS), Engine(backend), Tally())

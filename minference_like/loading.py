@@ -84,7 +84,7 @@ def meta_model(config: Any, **options: Any) -> Any:
 
 
 def default_dtype(config: Any, device: torch.device) -> torch.dtype:
-    """fp32 on a CPU, where halves are often slower; on a card, the checkpoint's 16-bit type or else bf16."""
+    """fp32 on a CPU, where halves are often slower; on a GPU, the checkpoint's 16-bit type or else bf16."""
     if device.type == "cpu":
         return torch.float32
     return config.dtype if config.dtype in (torch.float16, torch.bfloat16) else torch.bfloat16
@@ -114,9 +114,14 @@ def load_stock(name_or_path: str | os.PathLike[str], to_patch: bool = False, **o
 def load(name_or_path: str | os.PathLike[str], **options: Any) -> tuple[Any, Any]:
     """Load a model onto the best device and patch it. Returns `(model, tokenizer)`.
 
-    `options` are those of `patch`, and these of `from_pretrained`: dtype, device_map, quantization_config,
-    offload_folder, tp_plan, distributed_config, revision, cache_dir, token, local_files_only, subfolder and
-    trust_remote_code.
+    Args:
+        name_or_path: A folder that `save_pretrained` wrote, or a Hub id.
+        options: Those of `patch`, and these of `from_pretrained`: dtype, device_map, quantization_config,
+            offload_folder, tp_plan, distributed_config, revision, cache_dir, token, local_files_only, subfolder and
+            trust_remote_code.
+
+    Example:
+        >>> model, tokenizer = ml.load("HuggingFaceTB/SmolLM2-135M-Instruct", kv="int8")
     """
     loading = {key: options.pop(key) for key in _LOADING if key in options}
     checked = make_options(**options)

@@ -44,7 +44,7 @@ def _token_axis(axes: Any, lengths: Iterable[int]) -> None:
 
 
 def memory(models: Sequence[Any], cards: Sequence[str] = ("24GiB", "80GiB"), **options: Any) -> Any:
-    """Planned peak memory against length: one panel for each model, and a line for each card.
+    """Planned peak memory against length: one panel for each model, and a line for each GPU.
 
     `options` go to `plan`.
     """
@@ -58,10 +58,10 @@ def memory(models: Sequence[Any], cards: Sequence[str] = ("24GiB", "80GiB"), **o
         axes.plot(lengths, [p.stock_bytes / GIB for p in plans[cards[0]]], "o-", color="dimgray", label="stock")
         for card, found in plans.items():
             peaks = [p.device_bytes / GIB if p.fits else float("nan") for p in found]
-            (drawn,) = axes.plot(lengths, peaks, "o-", label=f"patched, {card} card")
+            (drawn,) = axes.plot(lengths, peaks, "o-", label=f"patched, {card} GPU")
             axes.axhline(parse_bytes(card) / GIB, color=drawn.get_color(), linestyle=":")
         _token_axis(axes, lengths)
-        axes.set(title=_literal(getattr(model, "model_type", model)), ylabel="peak on the card, GiB", ylim=(0, None))
+        axes.set(title=_literal(getattr(model, "model_type", model)), ylabel="peak on the GPU, GiB", ylim=(0, None))
         axes.legend()
     return figure
 

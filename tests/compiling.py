@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import torch
 import triton
@@ -27,6 +28,8 @@ ATTENTION = {
     "columns": Problem(CPU, BF16, 8, 128, 128, span=1),
     "int4-decode": Problem(CPU, BF16, 8, 128, 128, decoding=True, bits=4),
     "int8-sparse": Problem(CPU, BF16, 8, 128, 128, span=64, bits=8),
+    "capped-sparse": Problem(CPU, BF16, 2, 128, 128, span=64, unread=True, softcap=True),
+    "wide-512": Problem(CPU, BF16, 8, 512, 512),
     "wide-256": Problem(CPU, BF16, 4, 256, 256),
     "wide-latent": Problem(CPU, BF16, 20, 576, 512, span=64),
     "wide-latent-decode": Problem(CPU, BF16, 20, 576, 512, decoding=True),
@@ -116,12 +119,13 @@ def selection_launches(arch, queries, keys):
     rank = triton_selector.rank_launch(table, guesses, selection.Norms(*normalise.outputs.values()), chunk, False)
     budget = selection.Budget(2000, 88, 0.012, shared=True)
 
-    def score(q, k):
+    def score(q, k, chunk=chunk):
         return triton_selector.score_launch(q, sampling.outputs["positions"], k, 0, 0.1, chunk, None, table, arch)
 
     return {
         "sample": sampling,
         "score": score(q[..., :128], k[..., :128]),
+        "capped-score": score(q[..., :128], k[..., :128], replace(chunk, softcap=50.0)),
         "score-fp8": score(q[..., :128], copy),
         "wide-score": score(q, k),
         "wide-score-fp32": score(q[..., :128].float(), k[..., :128].float()),

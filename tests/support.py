@@ -36,7 +36,7 @@ FAMILIES = [
 ]
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
-needs_fake_card = pytest.mark.skipif(torch.version.cuda is None, reason="fake cards need a CUDA build of torch")
+needs_fake_card = pytest.mark.skipif(torch.version.cuda is None, reason="fake GPUs need a CUDA build of torch")
 BACKENDS = ["torch", pytest.param("triton", marks=needs_triton)]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -24,6 +24,7 @@ from minference_like import chat
 from minference_like.memory import usage
 from minference_like.patches import rows
 from minference_like.patches.api import find_patch
+from minference_like.patches.compat import CACHE
 from minference_like.patches.inspection import inspect_model
 from minference_like.patches.registry import TESTED
 
@@ -99,6 +100,15 @@ def test_beams_and_caches_that_pass_between_stock_and_patched(model_type):
     close(stock(ids[:, 40:], **on(copy.deepcopy(cache_of(ours(ids[:, :40]))))).logits, expected)
     if model_type != "minimax":  # Its stock cache leaves the recurrent states in the order that they had.
         same_generation(ours, stock, input_ids=ids, num_beams=3)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gemma4_text", "qwen3_5_text", "falcon_h1"])
+def test_prompt_lookup(model_type):
+    stock, ours = pair(model_type)
+    lookup = dict(input_ids=text(17).repeat(1, 3), prompt_lookup_num_tokens=4, max_new_tokens=12, do_sample=False)
+    if getattr(stock, "_is_stateful", False) and CACHE == "past_key_values":
+        pytest.skip("Transformers 5.17 refuses it with recurrent layers")
+    assert torch.equal(ours.generate(**lookup), stock.generate(**lookup))
 
 
 def with_images(model, lengths=(20, 30, 9)):

@@ -32,6 +32,7 @@ BACKENDS = ["triton"] * (HAS_TRITON and engine.why_not_triton(TARGET, DTYPES[0])
 KINDS = [
     {}, {"padded": True}, {"decoding": True}, {"span": 64, "unread": True}, {"span": 64, "list_per_head": True},
     {"span": 1}, {"bits": 8, "span": 64}, {"bits": 4, "decoding": True}, {"span": 64, "unread": True, "fp8": True},
+    {"span": 64, "unread": True, "softcap": True},
     *[{"group": 7, "width": 96, "value_width": 80}] * ON_GPU,
     *[{"group": 20, "width": 576, "value_width": 512, "decoding": True}] * ON_GPU,
 ]  # fmt: skip

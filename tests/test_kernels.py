@@ -24,7 +24,7 @@ from minference_like.kernels import (
 from minference_like.kernels.engine import Engine
 from minference_like.kernels.launching import Launch
 from minference_like.kernels.masks import BlockList, Mask, cdiv
-from minference_like.kernels.merge import merge
+from minference_like.kernels.merge import merge, with_sinks
 from minference_like.kernels.pieces import Piece, Source
 from minference_like.kernels.reference import error_bound, reference
 
@@ -308,6 +308,22 @@ def test_whole_query_blocks_that_list_their_own_keys(window, local, cut):
     out, lse = Engine("torch").attend(q, Source(Piece(k, v).split(cut)), 0.2, mask, blocks)
     expected, expected_lse = reference(q.double(), k.double(), v.double(), 0.2, mask, blocks)
     torch.testing.assert_close((out, lse), (expected.float(), expected_lse.float()))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("softcap, size", [(2.0, 2.0), (50.0, 0.5)])
+@pytest.mark.parametrize("listed", [False, True])
+def test_soft_capping_and_sinks(backend, softcap, size, listed):
+    q, k, v = qkv(128, 256, heads=4, kv_heads=2, size=size)
+    sinks, blocks, at = torch.tensor([-2.0, 0.0, 3.0, 6.0]), None, torch.arange(256)
+    seen = at[128:, None] >= at
+    if listed:
+        blocks, seen = BlockList.from_keep(torch.tensor([[[[1, 0, 1, 1]] * 2]]).bool()), seen & (at // 64 != 1)
+    result = Engine(backend).with_softcap(softcap).attend(q, Source(Piece(k, v).split(192)), 0.2, Mask(128), blocks)
+    scores = softcap * (0.2 * q.double() @ k.double().repeat_interleave(2, 1).mT / softcap).tanh()
+    scores = torch.cat([scores.masked_fill(~seen, -torch.inf), sinks[:, None, None].expand(1, 4, 128, 1)], -1)
+    expected = scores.softmax(-1)[..., :-1] @ v.double().repeat_interleave(2, 1)
+    torch.testing.assert_close(with_sinks(result, sinks), expected.float())
 
 
 def test_cpu_tasks_run_on_single_threads_and_leave_the_setting_alone():

@@ -1,5 +1,6 @@
 """The notebooks run, and so do the examples in the README and the docs."""
 
+import importlib
 import os
 import re
 import shlex
@@ -9,7 +10,8 @@ from support import ROOT, legacy_folder
 
 from minference_like.caches import CACHES
 from minference_like.commands import main
-from minference_like.patches.registry import FAMILIES
+from minference_like.compat.moved import MOVED
+from minference_like.patches.registry import FAMILIES, TESTED
 from minference_like.patterns import PATTERNS
 from minference_like.utils.settings import option_names
 
@@ -60,6 +62,26 @@ def test_command_examples(page, smollm, scratch, capsys):
             assert shown in capsys.readouterr().out
 
 
+@pytest.mark.filterwarnings("ignore:No pattern file")
+@pytest.mark.parametrize("page", sorted(ROOT.glob("tests/data/released/*.md")), ids=lambda page: page.name)
+def test_examples_of_the_released_docs_still_run(page, smollm, scratch):
+    legacy_folder(scratch, "chatglm", vocabulary=300).rename("glm-4-9b-chat-1m")
+    names, commands = (
+        {"__name__": __name__},
+        re.findall(r"^\$ minference-like (.*)", page.read_text("utf-8"), re.MULTILINE),
+    )
+    for block in blocks(page, "python"):
+        exec(block, names)
+    assert [main(shlex.split(command)) for command in commands] == [0] * len(commands)
+    assert commands or len(names) > 2
+
+
+@pytest.mark.parametrize("old", [*MOVED, "planning.gpus", "benchmarks.quality", "legacy.qwen"])
+def test_released_import_paths_give_the_same_modules(old):
+    module = importlib.import_module(f"minference_like.{old}")
+    assert module.__name__ != f"minference_like.{old}" and module is importlib.import_module(module.__name__)
+
+
 def test_links_lead_somewhere():
     links = [
         (page, target) for page in PAGES for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
@@ -71,4 +93,4 @@ def test_every_option_and_family_is_documented():
     options, models = ((ROOT / "docs" / name).read_text("utf-8") for name in ("options.md", "models.md"))
     names = {name for table in (PATTERNS, CACHES) for key, kind in table.items() for name in (key, *option_names(kind))}
     assert [name for name in names if f"`{name}" not in options] == []
-    assert [name for name in FAMILIES if f"`{name}`" not in models] == []
+    assert [name for name in TESTED if f"`{name}`" not in models] == []

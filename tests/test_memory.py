@@ -1,12 +1,15 @@
-"""Peak memory: real on tiny models, and on fake cards for full-size ones."""
+"""Peak memory: real on tiny models, and on fake GPUs for full-size ones."""
 
 import pytest
 import torch
-from support import needs_fake_card, padded, pair, prompt, tiny_config
+from support import cache_of, needs_fake_card, on, padded, pair, prompt, tiny_config
+from tiny_types import tiny_type
+from transformers import AutoConfig
 
 import minference_like as ml
 from minference_like.commands import main
 from minference_like.harness.benchmarks.fake_card import LiveBytes, fake_model, measure
+from minference_like.memory import fit
 from minference_like.utils.presets import preset_config
 from minference_like.utils.units import GIB
 
@@ -68,6 +71,44 @@ def test_the_plan_matches_a_fake_card(options, on_host):
     assert peaks.card <= float(options["max_memory"][:-3]) * GIB
     assert (peaks.host_cache > 0) == on_host
     assert plan.fits and plan.device_bytes == pytest.approx(peaks.card, rel=0.05)
+
+
+GEMMA_4_E2B = dict(
+    hidden_size=1536, intermediate_size=6144, num_hidden_layers=35, num_key_value_heads=1, num_kv_shared_layers=20,
+    use_double_wide_mlp=True, layer_types=(["sliding_attention"] * 4 + ["full_attention"]) * 7,
+)  # fmt: skip
+GEMMA_4_31B = dict(
+    hidden_size=5376, intermediate_size=21504, num_hidden_layers=60, num_attention_heads=32, num_key_value_heads=16,
+    num_global_key_value_heads=4, attention_k_eq_v=True, hidden_size_per_layer_input=0, sliding_window=1024,
+)  # fmt: skip
+
+
+@needs_fake_card
+@pytest.mark.parametrize(
+    "model_type, sizes, tokens",
+    [("gemma4_text", GEMMA_4_E2B, 2**17), ("gemma4_text", GEMMA_4_31B, 2**16), ("qwen3_5_text", {}, 2**14)],
+    ids=["gemma-4-e2b", "gemma-4-31b", "qwen3.5-9b"],
+)
+def test_the_plan_matches_for_full_size_models_whose_layers_differ(model_type, sizes, tokens):
+    """The prompts are short because PyTorch's delta rule loops over every 64 tokens, on fake tensors too."""
+    config = AutoConfig.for_model(model_type, **sizes)
+    peaks, plan = measure(config, tokens, {"max_memory": LARGE}), ml.plan(config, tokens, LARGE, max_new_tokens=1)
+    assert plan.device_bytes == pytest.approx(peaks.card, rel=0.05)
+    assert plan.device_bytes - plan.weight_bytes == pytest.approx(peaks.card - plan.weight_bytes, rel=0.15)
+
+
+@needs_fake_card
+@pytest.mark.parametrize("model_type", ["gemma3", "ministral3", "qwen3_5_text", "falcon_h1", "lfm2"])
+def test_hidden_states_on_the_host_meet_no_tensor_on_the_gpu(model_type, monkeypatch):
+    candidates = fit._Search.candidates
+    monkeypatch.setattr(
+        fit._Search, "candidates", lambda self: sorted(candidates(self), key=lambda p: not p.hidden_on_host)
+    )
+    with fake_model(tiny_type(model_type).config) as (model, live):
+        ids = torch.zeros(1, 256, dtype=torch.long, device="cuda")
+        output = ml.patch(model, chunk_size=128)(ids, use_cache=True)
+        assert output.logits[:, 5].is_cuda and live.now["cpu"] >= 256 * 64 * 2
+        assert model(ids, **on(cache_of(output))).logits[:, 5].is_cuda
 
 
 @needs_fake_card

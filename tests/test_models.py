@@ -24,6 +24,8 @@ from transformers import AttentionInterface
 import minference_like as ml
 from minference_like import chat
 from minference_like.harness.benchmarks.fake_card import LiveBytes
+from minference_like.kernels.engine import Engine
+from minference_like.patches import latent
 from minference_like.patterns import sparse
 
 
@@ -71,7 +73,7 @@ def test_latent_attention_at_its_real_widths(backend):
     assert ml.report(ours).backend == backend
 
 
-def test_the_latent_is_never_expanded():
+def test_decoding_never_expands_the_latent():
     stock, ours = pair("glm4_moe_lite", dict(num_attention_heads=20, num_key_value_heads=20), chunk_size=256)
     expanded = watch_tokens([ours.model.layers[0].self_attn.kv_b_proj])
     cache = cache_of(ours(prompt(3000)))
@@ -96,6 +98,18 @@ def test_the_latent_is_never_expanded():
 def test_latent_attention_under_other_options(options, within):
     stock, ours = pair("deepseek_v3", {"first_k_dense_replace": 2}, chunk_size=64, dense_below=0, **options)
     close(*(model(prompt(5), **on(cache_of(model(prompt(300))))).logits for model in (ours, stock)), within)
+
+
+@pytest.mark.parametrize("kept", [0, 300, 10**6])
+def test_a_dense_prompt_expands_the_latent(kept, monkeypatch):
+    monkeypatch.setattr(latent, "KEPT_EXPANDED", kept)
+    stock, ours = pair("deepseek_v3", {"kv_lora_rank": 128}, chunk_size=128)
+    widths, attend = set(), Engine.attend_piece
+    monkeypatch.setattr(Engine, "attend_piece", lambda *args: widths.add(args[1].shape[3]) or attend(*args))
+    close(ours(prompt(640)).logits, stock(prompt(640)).logits)
+    assert widths == {12 + 8}
+    ours(prompt(9))  # So few queries do not repay it.
+    assert widths == {12 + 8, 128 + 8}
 
 
 def test_latent_attention_with_an_evicting_cache():

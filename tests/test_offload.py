@@ -24,7 +24,7 @@ def small_segments(monkeypatch):
 
 @pytest.fixture
 def as_a_card(monkeypatch):
-    """The planner takes the CPU for a card with a host beside it."""
+    """The planner takes the CPU for a GPU with a host beside it."""
     monkeypatch.setattr(usage, "can_spill", lambda device: True)
 
 

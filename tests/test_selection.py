@@ -20,7 +20,7 @@ CHUNKS = [
     Chunk(offset=0, queries=200, keys=200, group=2, probes=6),
     Chunk(offset=2100, queries=150, keys=2250, group=3, probes=1),
     Chunk(offset=1000, queries=5, keys=170, group=1, probes=8),  # All keys lie well before the queries.
-    Chunk(offset=500, queries=140, keys=640, group=2, probes=2, window=400),
+    Chunk(offset=500, queries=140, keys=640, group=2, probes=2, window=400, softcap=3.0),
 ]
 
 
@@ -71,6 +71,8 @@ def test_a_score_is_that_of_the_best_key_that_a_probe_sees(steps, chunk, width, 
     for start, stop in ((0, 128), (128, chunk.keys)):
         steps.score(q, probes, k[:, :, start:stop], start, 0.3, chunk, valid, table)
     scores = 0.3 * q.double() @ k.double().repeat_interleave(chunk.group, 1).mT
+    if chunk.softcap:
+        scores = chunk.softcap * (scores / chunk.softcap).tanh()
     if padded:
         scores.masked_fill_(~valid[:, None, None], -torch.inf)
     for index, (positions, seen, _) in enumerate(blocks_of(chunk)):

@@ -45,6 +45,13 @@ def context_of(q, k, v, backend="auto", **fields):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_a_head_whose_sink_takes_its_attention_reads_only_what_it_must(backend):
+    context = context_of(*heads(64, 1024, query_heads=4, kv_heads=2), backend, sinks=torch.tensor([20.0, 20, -9, -9]))
+    read = (Sparse(threshold=0.3).select(context).lists[0].starts < END).sum(-1).flatten()
+    assert read.tolist() == [3, 16]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("per_head", [False, True])
 def test_a_block_that_one_query_needs_is_read(backend, per_head):
     q, k, v = heads(64, 2048)

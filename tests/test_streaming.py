@@ -23,7 +23,7 @@ from support import (
 from transformers import DynamicCache, pipeline
 
 import minference_like as ml
-from minference_like.patches import rows
+from minference_like.patches import decoder, rows
 
 
 def rope(kind, **parameters):
@@ -197,6 +197,15 @@ def test_assisted_decoding_with_both_models_patched():
     assert torch.equal(
         ours.generate(prompt(70), assistant_model=helper, **settings), stock.generate(prompt(70), **settings)
     )
+
+
+def test_a_decoding_step_skips_the_planner_and_the_chunk_loop(monkeypatch):
+    stock, ours = pair(chunk_size=CHUNK)
+    ids, cache = prompt(52), cache_of(ours(prompt(52)[:, :50]))
+    ours(ids[:, 50:51], **on(cache))  # The first step plans those that follow.
+    for name in ("arrange", "Prefill"):
+        monkeypatch.setattr(decoder, name, lambda *args, name=name, **kwargs: pytest.fail(f"{name} was called"))
+    close(ours(ids[:, 51:], **on(cache)).logits, stock(ids).logits[:, 51:])
 
 
 def test_hooks_on_layers_keep_what_they_saw():

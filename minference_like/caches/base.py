@@ -25,9 +25,9 @@ class Geometry(NamedTuple):
 
 @dataclass(frozen=True)
 class Policy:
-    """An exact cache that stays on the card while it fits. Subclasses are frozen dataclasses of their options."""
+    """An exact cache that stays on the GPU while it fits. Subclasses are frozen dataclasses of their options."""
 
-    offload: bool = False  # Keep every layer on the host, whether or not it would fit on the card.
+    offload: bool = False  # Keep every layer on the host, whether or not it would fit on the GPU.
     host_attention: bool | None = None  # Decode over host layers on the CPU. None: where that is measured faster.
 
     rounds: ClassVar[bool] = False  # `store` loses precision.
@@ -67,7 +67,7 @@ class Policy:
         raise NotImplementedError
 
     def index_bytes(self, geometry: Geometry, tokens: int) -> int:
-        """What `decode` keeps on the card for one row of one layer, wherever the layer lives."""
+        """What `decode` keeps on the GPU for one row of one layer, wherever the layer lives."""
         return 0
 
     def exact(self) -> "Policy":

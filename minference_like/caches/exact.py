@@ -7,7 +7,7 @@ from .base import Policy
 
 @dataclass(frozen=True)
 class Exact(Policy):
-    """On the card while it fits; layers that do not fit live on the host."""
+    """On the GPU while it fits; layers that do not fit live on the host."""
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ class CacheLayer(CacheLayerMixin):
             "The keys and values of a patched model's cache cannot be replaced. Use a new DynamicCache."
         )
 
-    # Whole tensors on the card, put together on request. The patched model itself never asks for them.
+    # Whole tensors on the GPU, put together on request. The patched model itself never asks for them.
     keys = property(lambda self: self._assemble(0), _refuse_assignment)  # type: ignore[assignment]
     values = property(lambda self: self._assemble(1), _refuse_assignment)  # type: ignore[assignment]
 

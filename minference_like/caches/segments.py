@@ -1,4 +1,4 @@
-"""Joining a layer's sealed pieces, and moving them between the card and the host."""
+"""Joining a layer's sealed pieces, and moving them between the GPU and the host."""
 
 from dataclasses import replace
 

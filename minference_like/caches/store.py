@@ -13,11 +13,11 @@ from ..kernels.pieces import SEGMENT, Piece, Source, plain
 from . import segments
 from .base import Policy
 
-SMALL = 1024  # Decoded tokens collect on the card up to this many before they become a piece of their own.
+SMALL = 1024  # Decoded tokens collect on the GPU up to this many before they become a piece of their own.
 
 
 class Store:
-    """Sealed pieces, which never change, followed by a tail on the card that new tokens are written to.
+    """Sealed pieces, which never change, followed by a tail on the GPU that new tokens are written to.
 
     The tail is exact. Sealing hands its tokens to the policy, which may round them, and to the host if `on_host`.
     During a prompt the tail holds the prompt, or `stage` tokens of it where that is too much.
@@ -161,7 +161,7 @@ class Store:
         self.sealed, self.tail, self.sent = sealed, rest, []
 
     def end_prompt(self) -> None:
-        """Give up the exact copy on the card, unless that is how this layer is kept."""
+        """Give up the exact copy on the GPU, unless that is how this layer is kept."""
         if self.on_host or self.policy.rounds:
             self.seal()
         self.stage = END

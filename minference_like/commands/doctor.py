@@ -33,10 +33,10 @@ def _describe(device: Any) -> Iterator[tuple[str, str]]:
     dtype = torch.float32 if device.type == "cpu" else torch.float16
     name = f"{torch.cuda.get_device_name(device)} ({devices.architecture(device)}), " if device.type == "cuda" else ""
     yield f"device {device}", f"{name}{show_bytes(usage.free_bytes(device) or 0)} free"
-    reason = engine.why_not_triton(device, dtype) if device.type == "cuda" else "Triton is for CUDA and ROCm cards"
+    reason = engine.why_not_triton(device, dtype) if device.type == "cuda" else "Triton is for CUDA and ROCm GPUs"
     yield (
         "  back end",
-        f"torch, because {reason}" if reason else "triton, because it is installed and supports this card",
+        f"torch, because {reason}" if reason else "triton, because it is installed and supports this GPU",
     )
     own = ["torch"] if reason else ["triton", "torch"]
     dense = library.candidates(torch.empty(1, 1, 1024, 128, dtype=dtype, device=device), 128) + own

@@ -56,7 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--starting_layer", type=int, default=-1, help="first sparse layer")
     add("--kv_cache_cpu", action="store_true", help="keep the whole cache on the host")
     add("--kv_cache_cpu_device", default="cpu")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: 32 bits on a CPU, 16 on a card")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: 32 bits on a CPU, 16 on a GPU")
     add("--chunk_size", type=flags.positive, help="tokens per step")
     add("--max_memory", metavar="SIZE", help="limit for the device, weights included")
     add("--dense_below", type=int, help="shorter contexts run dense")

@@ -11,7 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="Hub id, folder, or glm-4-9b-1m, llama-3-8b-1m or qwen2.5-7b-1m")
     parser.add_argument("--tokens", required=True, help="length of the prompt, such as 160000, 128K or 1M")
     parser.add_argument(
-        "--gpu", metavar="SIZE", action="append", default=[], help="memory of a card; repeat it for more cards"
+        "--gpu", metavar="SIZE", action="append", default=[], help="memory of a GPU; repeat it for more GPUs"
     )
     parser.add_argument("--host", metavar="SIZE", help="host memory that may be used")
     parser.add_argument("--batch-size", type=flags.positive, default=1, metavar="N")
@@ -20,13 +20,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", help="float32, float16 or bfloat16 (default: the config's)")
     parser.add_argument("--weights", help="int4 or int8, for quantised weights")
     parser.add_argument("--cpu-embedding", action="store_true", help="keep the embedding table on the host")
-    parser.add_argument("--tensor-parallel", action="store_true", help="cards share every layer")
+    parser.add_argument("--tensor-parallel", action="store_true", help="GPUs share every layer")
     flags.add_method_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.tensor_parallel and len(arguments.gpu) < 2:
-        raise OptionError("--tensor-parallel needs more than one card. Give --gpu once for each.")
+        raise OptionError("--tensor-parallel needs more than one GPU. Give --gpu once for each.")
     from .. import plan
 
     limits: dict[Any, str] = {**dict(enumerate(arguments.gpu)), **({"cpu": arguments.host} if arguments.host else {})}

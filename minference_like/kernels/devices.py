@@ -36,7 +36,7 @@ def _architecture(device: torch.device) -> str:
 
 
 def architecture(device: torch.device) -> str:
-    """Such as "sm_90" or "gfx942". Fake cards and Triton's interpreter count as an A100."""
+    """Such as "sm_90" or "gfx942". Fake GPUs and Triton's interpreter count as an A100."""
     return _architecture(device) if device.type == "cuda" and is_real_card(device) else "sm_80"
 
 

@@ -31,11 +31,11 @@ def why_not_triton(device: torch.device, dtype: torch.dtype, width: int = 128, v
         return "Triton is not installed"
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != "cuda" and not (device.type == "cpu" and interpreted):
-        return f"Triton needs a CUDA or ROCm card (or TRITON_INTERPRET=1 on the CPU), and the tensors are on {device}"
+        return f"Triton needs a CUDA or ROCm GPU (or TRITON_INTERPRET=1 on the CPU), and the tensors are on {device}"
     if dtype == torch.float64 or (dtype == torch.bfloat16 and device.type == "cpu"):
         return f"Triton does not compute {dtype} on {device}"
     if (arch := devices.architecture(device)).startswith("sm_") and int(arch[3:]) < 80:
-        return f"Triton needs sm_80 or later, and the card is {arch}"
+        return f"Triton needs sm_80 or later, and the GPU is {arch}"
     if width > triton_backend.MAX_KEY_WIDTH or value_width > triton_backend.MAX_VALUE_WIDTH:
         return f"keys {width} and values {value_width} wide are beyond the kernel's 576 and 512"
     return None
@@ -108,7 +108,7 @@ class Engine:
         return engine
 
     def backend(self, device: torch.device, dtype: torch.dtype, width: int, value_width: int) -> str:
-        """ "triton" or "torch". Asking for Triton where it cannot run is an error; losing it on a card warns."""
+        """ "triton" or "torch". Asking for Triton where it cannot run is an error; losing it on a GPU warns."""
         if self.requested == "torch" or (self.requested == "auto" and device.type != "cuda"):
             return "torch"
         reason = why_not_triton(device, dtype, width, value_width)
@@ -161,7 +161,7 @@ class Engine:
     ) -> Partial:
         """Attention to all of `source`.
 
-        With `on_cpu` the queries go to the pieces on the host, not those to the card.
+        With `on_cpu` the queries go to the pieces on the host, not those to the GPU.
         """
         if len(source.pieces) == 1 and not source.pieces[0].on_host:
             return self.attend_piece(q, source.pieces[0], scale, mask, blocks)
@@ -172,7 +172,7 @@ class Engine:
         moved = Source([piece for piece in seen.pieces if not piece.on_host], seen.link) if stay else seen
 
         def partials() -> Iterator[Partial]:
-            host_q = q.cpu() if stay else q  # Fetched first, so that the card works while the CPU does.
+            host_q = q.cpu() if stay else q  # Fetched first, so that the GPU works while the CPU does.
             yield from (self.attend_piece(q, x, scale, mask, own) for x, own in _with_lists(moved.on_card(), blocks))
             if stay:
                 assert seen.link is not None

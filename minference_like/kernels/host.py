@@ -1,4 +1,4 @@
-"""Whether to decode over a host layer on the CPU, or to move it to the card for each token."""
+"""Whether to decode over a host layer on the CPU, or to move it to the GPU for each token."""
 
 from torch import Tensor
 

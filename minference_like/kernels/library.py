@@ -38,7 +38,7 @@ def cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Partia
 
 
 def efficient_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Partial:
-    """For fp32 and for cards before sm_80.
+    """For fp32 and for GPUs before sm_80.
 
     It lacks grouped heads, so each group becomes a batch row with shared keys.
     """

@@ -1,4 +1,4 @@
-"""A back end proves itself on a small input, against float64, before it is trusted with a card."""
+"""A back end proves itself on a small input, against float64, before it is trusted with a GPU."""
 
 from collections.abc import Callable
 from dataclasses import replace

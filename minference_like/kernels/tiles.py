@@ -29,7 +29,7 @@ SHARED_BYTES = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024, "g
 
 def candidates(arch: str, width: int, itemsize: int, rows: int, span: int, packed: bool, padded: bool) -> list[Tile]:
     """Tiles for `rows` query rows that share a list of spans (0: all keys; 1: columns), the default first."""
-    if arch not in _NARROW:  # Other cards get the table with the least shared memory of their make.
+    if arch not in _NARROW:  # Other GPUs get the table with the least shared memory of their make.
         arch = "gfx942" if arch.startswith("gfx") else "sm_89"
     row_bytes = width * itemsize
     if row_bytes > 512:

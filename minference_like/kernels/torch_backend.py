@@ -1,4 +1,4 @@
-"""Attention in plain PyTorch, for CPUs, XPU, MPS and old cards. It gathers the listed keys and skips the rest."""
+"""Attention in plain PyTorch, for CPUs, XPU, MPS and old GPUs. It gathers the listed keys and skips the rest."""
 
 import functools
 import itertools

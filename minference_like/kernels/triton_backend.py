@@ -14,7 +14,7 @@ from .pieces import Piece
 from .tiles import Tile
 
 MAX_KEY_WIDTH, MAX_VALUE_WIDTH = 576, 512
-_PROGRAMS = 256  # Keys are split until about this many programs run, which fills any current card.
+_PROGRAMS = 256  # Keys are split until about this many programs run, which fills any current GPU.
 _KEYS_PER_SPLIT = 1024
 
 

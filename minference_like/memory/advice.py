@@ -23,12 +23,12 @@ def about_spilling(shape: Shape, job: Job, devices: list[Device], host_limit: in
     spilled, size = sum(len(p.host_layers) for p in placements), sum(p.host_cache_bytes for p in placements)
     option = smaller_cache(shape, job, devices, host_limit, all_on_card=True)
     return (
-        f"{spilled} of {sum(layer.stores_kv for layer in shape.layers)} cache layers do not fit on the card, "
+        f"{spilled} of {sum(layer.stores_kv for layer in shape.layers)} cache layers do not fit on the GPU, "
         f"so each new token reads {show_bytes(size)} from host memory. "
         + (
-            f"kv={option!r} (lossy) would keep everything on the card."
+            f"kv={option!r} (lossy) would keep everything on the GPU."
             if option
-            else "Only a larger card would avoid that."
+            else "Only a larger GPU would avoid that."
         )
     )
 
@@ -38,7 +38,7 @@ def about_not_fitting(
 ) -> str:
     device, placement = next(pair for pair in zip(devices, placements, strict=True) if not pair[1].fits)
     if placement.device_bytes > device.limit * (1 - MARGIN):
-        where, need = "of memory" if device.is_host else "on the card", placement.device_bytes / (1 - MARGIN)
+        where, need = "of memory" if device.is_host else "on the GPU", placement.device_bytes / (1 - MARGIN)
         weights, limit = show_bytes(device.weights), show_bytes(device.limit)
         problem = f"{show_bytes(need)} {where}, {weights} of it for weights, and there is {limit}"
     else:

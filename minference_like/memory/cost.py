@@ -109,7 +109,7 @@ def prefill_time(
     Args:
         config_or_name: A config, a model, a folder, a Hub id or a built-in shape, as for `plan`.
         tokens: The prompt's length, such as 131072 or "1M".
-        gpu: A name from `planning.gpus.GPUS`, or a `planning.gpus.Gpu`.
+        gpu: A name from `memory.gpus.GPUS`, or a `memory.gpus.Gpu`.
         density: For `attn="sparse"`, what `report` gave on text like yours. By default the most that the pattern's
             options allow, which for "accurate" and for a `threshold` is everything.
         options: Those of `patch`. `attn` must be "dense" or "sparse".

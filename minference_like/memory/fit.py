@@ -44,7 +44,7 @@ class Placement:
     chunk_size: int
     hidden_on_host: bool
     host_layers: tuple[int, ...]
-    stage: int  # Tokens of the current layer that are exact on the card at once.
+    stage: int  # Tokens of the current layer that are exact on the GPU at once.
     working_bytes: int
     card_cache_bytes: int
     host_cache_bytes: int

@@ -30,8 +30,7 @@ class Limits:
                 cards[int(index)] = parse_bytes(size)
             else:
                 raise OptionError(
-                    f"max_memory has the key {key!r}. Use card numbers and 'cpu', as in "
-                    f"{{0: '76GiB', 'cpu': '100GiB'}}."
+                    f"max_memory has the key {key!r}. Use GPU numbers and 'cpu', as in {{0: '76GiB', 'cpu': '100GiB'}}."
                 )
         return cls(None, cards, host)
 

@@ -40,7 +40,7 @@ class Plan(Tabular):
     weight_bytes: int
     working_bytes: int  # Beside weights and cache, on the fullest device, in the prefill.
     bytes_per_token: int  # Read from host memory for each new token.
-    stock_bytes: int  # What the stock model would need on one card, keeping only the last logits.
+    stock_bytes: int  # What the stock model would need on one GPU, keeping only the last logits.
     chunk_size: int
     per_device: dict[str, tuple[int, int]]  # Peak and limit.
     host_limit: int
@@ -106,7 +106,7 @@ def _weights(config: Any, spec: ModelSpec, itemsize: int, weights: str | None) -
 
 
 def _limits(limits: Limits) -> tuple[dict[str, int], int]:
-    """Of the devices that compute, and of the host. For a card that the caller describes, its host is unknown too."""
+    """Of the devices that compute, and of the host. For a GPU that the caller describes, its host is unknown too."""
     if limits.cards or limits.every:
         cards = limits.cards or {0: limits.every or 0}
         return {f"card {index}": size for index, size in sorted(cards.items())}, limits.host or UNLIMITED
@@ -115,7 +115,7 @@ def _limits(limits: Limits) -> tuple[dict[str, int], int]:
 
 
 def _spread(limits: dict[str, int], first: int, layers: list[int], last: int, tensor_parallel: bool) -> list[Device]:
-    """Every card takes a share of each layer, or else whole layers in proportion to its memory."""
+    """Every GPU takes a share of each layer, or else whole layers in proportion to its memory."""
     sizes = list(limits.values())
     if tensor_parallel:
         return [
@@ -155,9 +155,21 @@ def plan(
 ) -> Plan:
     """Plan a prompt of `tokens` per row, and the decoding after it. Needs no weights and no GPU.
 
-    `config_or_name` is a config, a model, a folder, a Hub id or one of the built-in shapes. `dtype` defaults to the
-    config's, else bfloat16. `weights` is "int4" or "int8" for quantised layers. Several cards in `max_memory` take
-    whole layers each, or with `tensor_parallel` a share of every layer. The other options are those of `patch`.
+    Args:
+        config_or_name: A config, a model, a folder, a Hub id or one of the built-in shapes.
+        tokens: The prompt's length, such as 131072 or "1M".
+        max_memory: As for `patch`. Several GPUs take whole layers each.
+        batch_size: Rows in the call. `num_beams` multiplies them.
+        max_new_tokens: How far the cache will grow after the prompt.
+        dtype: By default the config's, else bfloat16.
+        weights: "int4" or "int8" for quantised layers.
+        tensor_parallel: Each GPU takes a share of every layer.
+
+    The other options are those of `patch`.
+
+    Example:
+        >>> plan = ml.plan("llama-3-8b-1m", "1M", {0: "76GiB", "cpu": "100GiB"})
+        >>> print(plan, plan.fits, plan.max_tokens)
     """
     options = make_options(
         attn, attn_kwargs, kv, kv_kwargs, chunk_size, max_memory, cpu_embedding=cpu_embedding, **unknown

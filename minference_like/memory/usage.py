@@ -45,7 +45,7 @@ def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """Bytes that can still be allocated on `device`; None for a card that cannot be asked."""
+    """Bytes that can still be allocated on `device`; None for a GPU that cannot be asked."""
     if device.type == "cpu":
         return free_host_bytes()
     if not is_real_card(device):
@@ -57,7 +57,7 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def used_bytes(device: torch.device) -> int:
-    """Bytes in use now: tensors on a card, the process's resident memory on the CPU."""
+    """Bytes in use now: tensors on a GPU, the process's resident memory on the CPU."""
     if not is_real_card(device):
         return int(psutil.Process().memory_info().rss)
     if device.type == "mps":
@@ -73,7 +73,7 @@ def high_water_bytes(device: torch.device) -> int:
 
 
 class PeakMemory:
-    """The most that is in use during a `with` block: exact on a card, whose record it resets, else sampled."""
+    """The most that is in use during a `with` block: exact on a GPU, whose record it resets, else sampled."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.bytes = device, 0

@@ -136,9 +136,12 @@ def patch(
     fuse: bool | None = None,
     **unknown: Any,
 ) -> Model:
-    """Make this instance stream long prompts, and return it. A second call replaces the first.
+    """Make this instance prefill long prompts in chunks, and return it. A second call replaces the first.
+
+    A type that our tests do not cover first runs a few tokens, stock and patched, and is refused if they differ.
 
     Args:
+        model: A Transformers decoder, or something that wraps one: a vision-language model or an adapter.
         attn: "dense" (exact), "sparse", or another named pattern, with its options in `attn_kwargs`.
         kv: "auto" (exact, spilling to host memory), or another named cache, with its options in `kv_kwargs`.
         chunk_size: Tokens per step over the whole batch. By default it follows the device and its memory.
@@ -148,13 +151,25 @@ def patch(
         progress: Whether to show a bar. By default, on long prompts in a terminal or notebook.
         cpu_embedding: Keep the embedding table on the host.
         fuse: By default a prompt's RMS norms are fused on a GPU. True also compiles the MLPs, and False fuses nothing.
+
+    Raises:
+        UnsupportedModelError: With the reason why the result could differ from stock's. The model is unchanged.
+        OptionError: For an option that is unknown, or does not suit the model.
+
+    Example:
+        >>> model = ml.patch(AutoModelForCausalLM.from_pretrained(name), attn="sparse")
+        >>> model.generate(input_ids, max_new_tokens=64)
     """
     settings = (attn, attn_kwargs, kv, kv_kwargs, chunk_size, max_memory, dense_below, backend, progress, cpu_embedding)
     return apply(model, make_options(*settings, fuse=fuse, **unknown))
 
 
 def unpatch(model: Model) -> Model:
-    """Give back the stock model, and the pinned memory that no cache uses. A stock model is returned as it is."""
+    """Give back the stock model, and the pinned memory that no cache uses. A stock model is returned as it is.
+
+    Example:
+        >>> ml.unpatch(model).train()
+    """
     if (found := find_patch(model)) is not None:
         remove(found)
         usage.release_pinned(found.spec.decoder.device)
@@ -162,7 +177,12 @@ def unpatch(model: Model) -> Model:
 
 
 def report(model: nn.Module) -> Report:
-    """What the last prompt cost, and where its cache lives."""
+    """What the last prompt cost, and where its cache lives. Decoding steps do not change it.
+
+    Example:
+        >>> model.generate(input_ids, max_new_tokens=8)
+        >>> print(ml.report(model), ml.report(model).density)
+    """
     if (found := find_patch(model)) is None:
         raise UnsupportedCallError(
             "This model is not patched, so there is no report. Call minference_like.patch(model) first."

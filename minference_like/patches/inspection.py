@@ -188,12 +188,15 @@ def _describe(top: Any) -> ModelSpec:
     tokenwise = [(x, "forward") for x in [*norms, *(x for x in decoder.children() if isinstance(x, nn.Linear))]]
     if per_layer := number(config, "hidden_size_per_layer_input") * len(layers):
         tokenwise += [(decoder, name) for name in _PER_LAYER_INPUTS if hasattr(decoder, name)]
+    head = next((x for x in reversed(path[:-1]) if _has_head(x)), None)
     others = [x for x in decoder.children() if x not in (embedding, layer_list, *norms)]
+    others += [x for x in head.children() if x not in (*path, head.get_output_embeddings())] if head else []
+    loose = [*decoder.parameters(recurse=False), *decoder.buffers(recurse=False)]
     classes = {type(x).__module__.split(".")[0] for x in (*path, *layer_list, *(x.attention or top for x in layers))}
     return ModelSpec(
         path=path,
         entry=next((x for x in path[:-1] if _builds_masks(x)), decoder),
-        head=next((x for x in reversed(path[:-1]) if _has_head(x)), None),
+        head=head,
         family=family,
         layer_list=layer_list,
         layers=tuple(layers),
@@ -204,7 +207,7 @@ def _describe(top: Any) -> ModelSpec:
         dual_chunk=dual_chunk,
         settings=copy.deepcopy(settings_of(config)),
         tested=is_tested(top.config) and classes <= {"transformers", "minference_like"},
-        can_move_hidden=not any(list(x.parameters()) for x in others) and not list(decoder.parameters(recurse=False)),
+        can_move_hidden=not loose and not any(list(x.parameters()) for x in others),
     )
 
 

@@ -13,7 +13,7 @@ class Report(Tabular):
     density: float = 1.0  # Key blocks computed, over those of dense causal attention.
     tokens: int = 0  # Over all rows, without padding.
     seconds: float = 0.0
-    peak_bytes: int = 0  # On a card, of tensors; on the CPU, of the process, sampled after each chunk.
+    peak_bytes: int = 0  # On a GPU, of tensors; on the CPU, of the process, sampled after each chunk.
     chunk_size: int = 0
     cache_device_bytes: int = 0
     cache_host_bytes: int = 0

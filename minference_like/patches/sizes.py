@@ -41,7 +41,7 @@ def _recurrent_bytes(layer: LayerSpec, itemsize: int) -> tuple[int, int]:
     state = 4 * (heads * dim or number(mixer, "intermediate_size")) * memory
     state += itemsize * sum(x.out_channels * x.kernel_size[0] for x in convolutions)
     projected = sum(number(x, "out_features") for x in mixer.children())
-    return state, 3 * projected * itemsize + 4 * heads * (5 * (dim + memory) + 4 * number(mixer, "chunk_size"))
+    return state, 3 * projected * itemsize + 4 * heads * (4 * (dim + memory) + 4 * number(mixer, "chunk_size"))
 
 
 def _layer_shape(spec: ModelSpec, layer: LayerSpec, itemsize: int, shards: int) -> LayerShape:

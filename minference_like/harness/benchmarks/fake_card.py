@@ -56,9 +56,9 @@ class LiveBytes(TorchDispatchMode):
 
 @contextlib.contextmanager
 def fake_model(config: Any, dtype: torch.dtype = torch.bfloat16) -> Iterator[tuple[Any, LiveBytes]]:
-    """A model of `config` on a fake card, and a counter that already holds its weights."""
+    """A model of `config` on a fake GPU, and a counter that already holds its weights."""
     if torch.version.cuda is None:
-        raise UnsupportedCallError("A fake card needs a CUDA build of torch, though no GPU. Install one.")
+        raise UnsupportedCallError("A fake GPU needs a CUDA build of torch, though no GPU. Install one.")
     model = meta_model(config, dtype=dtype).eval()
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         made: dict[int, Tensor] = {}
@@ -78,14 +78,14 @@ def fake_model(config: Any, dtype: torch.dtype = torch.bfloat16) -> Iterator[tup
 def _fused(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **extra: Any
 ) -> tuple[Tensor, None]:
-    """Stock attention at its best. On a fake card SDPA would take the fallback that builds the score matrix."""
+    """Stock attention at its best. On a fake GPU SDPA would take the fallback that builds the score matrix."""
     return flash_sdpa(q, k, v, scaling, q.shape[2] > 1)[0].transpose(1, 2).contiguous(), None
 
 
 class Peaks(NamedTuple):
     card: int
     host: int
-    working: int  # The prefill's peak on the card, beside the weights and the cache.
+    working: int  # The prefill's peak on the GPU, beside the weights and the cache.
     host_cache: int
 
 
