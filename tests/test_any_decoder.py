@@ -26,6 +26,7 @@ from minference_like.patches import rows
 from minference_like.patches.api import find_patch
 from minference_like.patches.compat import CACHE
 from minference_like.patches.inspection import inspect_model
+from minference_like.patches.lazy_logits import LazyLogits
 from minference_like.patches.registry import TESTED
 
 CHUNK = 24
@@ -88,7 +89,7 @@ def test_prefill_generation_and_a_second_turn(model_type, monkeypatch):
     for short in (0, 1024):
         monkeypatch.setattr(rows, "_SHORT", short)
         same_generation(ours, stock, **batch_of(60, 23), new=3)
-    assert 0 < max(seen) <= CHUNK
+    assert 0 < max(seen) <= CHUNK and find_patch(ours).spec.in_place and isinstance(first.logits, LazyLogits)
 
 
 @pytest.mark.parametrize("model_type", KINDS)

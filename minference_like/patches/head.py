@@ -23,9 +23,13 @@ _COLLECTED = "minference_like_outputs"  # A keyword that the model's forward pas
 class _Given(nn.Module):
     """A decoder that returns its input, so that the model's own forward runs only its head and what follows it."""
 
-    def __init__(self, output_type: type) -> None:
+    def __init__(self, real: nn.Module, output_type: type) -> None:
         super().__init__()
-        self.output_type = output_type
+        vars(self).update(real=real, output_type=output_type)  # Not as a submodule.
+
+    def __getattr__(self, name: str) -> Any:
+        """Falcon-H1's head reads its multiplier from the decoder."""
+        return getattr(vars(self)["real"], name) if "real" in vars(self) else super().__getattr__(name)
 
     def forward(self, *args: Any, inputs_embeds: Tensor, **kwargs: Any) -> Any:
         return self.output_type(last_hidden_state=inputs_embeds)
@@ -49,7 +53,7 @@ class _Head:
     """Hidden states to logits as the model would have computed them during the call, even after `unpatch`."""
 
     def __init__(self, path: tuple[Any, ...], decoded: Any, last: Tensor) -> None:
-        self.model, self.projection = _around(path, _Given(type(decoded))), path[0].get_output_embeddings()
+        self.model, self.projection = _around(path, _Given(path[-1], type(decoded))), path[0].get_output_embeddings()
         self.last_hidden, self.last = decoded.last_hidden_state[:, -1:], last
         self.autocast = torch.get_autocast_dtype(last.device.type), torch.is_autocast_enabled(last.device.type)
         self.fingerprint = _fingerprint(self.projection)

@@ -31,6 +31,7 @@ SETTINGS = {
     "fast": Preset(threshold=1.21, base=64, share=0.005, probes=4),
 }
 PRESETS = {name: preset.threshold for name, preset in SETTINGS.items()}
+FULL_THRESHOLD_FROM = 2**12  # Tokens in the prompt. A shorter one has little time to save, so it skips less.
 CAP_TIGHT_FROM = 2**17  # Tokens in the prompt. Below that the base grows, to twice as much at a quarter of the length.
 PROBES_HALVE_AT = (2**17, 3 * 2**16, 2**18)  # Positions. Scoring must stay cheap beside the attention that is left.
 FP8_FROM = 2**16  # With more keys than this, the probes meet a copy of them in FP8 where the GPU has it.
@@ -79,7 +80,8 @@ class Sparse(Pattern):
         _, base, share, _ = SETTINGS[name]
         # A shorter prompt can afford more for each query block, and the few layers that look things up need it.
         base = round(base * min(max(CAP_TIGHT_FROM / prompt_tokens, 1), 4) ** 0.5)
-        return Budget(level_of(PRESETS[name]), base, share, shared=share < 1)
+        threshold = PRESETS[name] * min(prompt_tokens / FULL_THRESHOLD_FROM, 1) ** 0.5
+        return Budget(level_of(threshold), base, share, shared=share < 1)
 
     def probes(self, position: int) -> int:
         """For each head, in the query block that holds this position."""

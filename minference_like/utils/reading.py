@@ -23,7 +23,7 @@ def read_text(path: str | Path, encoding: str | None = None) -> str:
     except LookupError:
         raise InputError(f"{encoding!r} is not a text encoding. Use a name such as utf-8, cp1252 or gb18030.") from None
     except UnicodeError as error:
-        if name == "utf-8" and b"\0" in data:
+        if name in ("utf-8", "utf-16-le", "utf-16-be") and b"\0" in data:  # No byte-order mark says that it is text.
             raise binary from None
         raise InputError(
             f"{path} is not valid {name} (byte {getattr(error, 'start', 0)}). Save it as UTF-8, or name its encoding, "
