@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +21,9 @@ from transformers import (
 from .compat.legacy import register_legacy_models
 from .errors import InputError, MinferenceError, UnsupportedModelError
 from .kernels import devices
-from .patches.api import apply, make_options
+from .memory import usage
+from .memory.limits import Limits
+from .patches.api import apply, make_options, patch
 from .patches.inspection import inspect_model
 from .utils.checkpoints import check_weights
 
@@ -34,16 +37,22 @@ _LOADING = (
     "offload_folder",
     "tp_plan",
     "distributed_config",
+    "attn_implementation",
+    "experts_implementation",
+    "force_download",
+    "use_safetensors",
+    "variant",
 )
 
 
 @contextlib.contextmanager
-def _finding(what: str, name: str) -> Iterator[None]:
+def _finding(what: str, name: str, more: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    expected = (OSError, ValueError, SafetensorError, *more)
     try:
         yield
     except MinferenceError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except expected as error:
         cause = str(error).strip().split("\n")[0][:300]
         raise InputError(
             f"Cannot load {what} of {name!r}: {cause} Give a folder saved with "
@@ -84,19 +93,38 @@ def meta_model(config: Any, **options: Any) -> Any:
 
 
 def default_dtype(config: Any, device: torch.device) -> torch.dtype:
-    """fp32 on a CPU, where halves are often slower; on a GPU, the checkpoint's 16-bit type or else bf16."""
-    if device.type == "cpu":
-        return torch.float32
-    return config.dtype if config.dtype in (torch.float16, torch.bfloat16) else torch.bfloat16
+    """The checkpoint's 16-bit type, where the device is fast in it."""
+    best = devices.best_dtype(device)
+    return torch.float16 if best == torch.bfloat16 and config.dtype == torch.float16 else best
+
+
+def _tokenizer(name: str, hub: dict[str, Any]) -> Any:
+    with _finding("the tokenizer", name, (TypeError, ImportError)):
+        tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **hub})
+        # Without its files, Transformers builds some tokenizers with an empty vocabulary.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
+            raise ValueError("It has no tokenizer files, such as tokenizer.json.")
+    return tokenizer
+
+
+def _for_device_map(limits: Limits) -> dict[int | str, int] | None:
+    """`max_memory` as accelerate takes it, which uses only the devices that are named."""
+    if limits == Limits.parse(None):
+        return None
+    device, count = devices.default_device(), torch.accelerator.device_count()
+    host = (limits.of(device) if device.type == "cpu" else limits.host) or usage.free_host_bytes()
+    cards = [] if device.type == "cpu" else [torch.device(device.type, i) for i in limits.cards or range(count)]
+    sizes = {"mps" if x.type == "mps" else x.index: limits.of(x) or usage.free_bytes(x) or 0 for x in cards}
+    return {**sizes, "cpu": host}
 
 
 def load_stock(name_or_path: str | os.PathLike[str], to_patch: bool = False, **options: Any) -> tuple[Any, Any]:
     name, hub = os.fspath(name_or_path), {key: options[key] for key in _HUB if key in options}
-    config, device = load_config(name, **hub), devices.default_device()
+    overrides = {key: value for key, value in options.items() if key not in (*_LOADING, "max_memory")}
+    config, device = load_config(name, **hub, **overrides), devices.default_device()
     if to_patch and not hub.get("trust_remote_code"):  # Refuse what we can before any weights are fetched.
         inspect_model(meta_model(config))
-    with _finding("the tokenizer", name):
-        tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **hub})
+    tokenizer = _tokenizer(name, hub)
     if "torch_dtype" not in options:
         options.setdefault(
             "dtype", default_dtype(config, devices.HOST if options.get("device_map") == "cpu" else device)
@@ -116,14 +144,19 @@ def load(name_or_path: str | os.PathLike[str], **options: Any) -> tuple[Any, Any
 
     Args:
         name_or_path: A folder that `save_pretrained` wrote, or a Hub id.
-        options: Those of `patch`, and these of `from_pretrained`: dtype, device_map, quantization_config,
-            offload_folder, tp_plan, distributed_config, revision, cache_dir, token, local_files_only, subfolder and
-            trust_remote_code.
+        options: Those of `patch`; those of `from_pretrained`, such as dtype, device_map, quantization_config and
+            revision; and fields of the config to override, such as rope_parameters. `max_memory` also limits a
+            `device_map` such as "auto".
 
     Example:
         >>> model, tokenizer = ml.load("HuggingFaceTB/SmolLM2-135M-Instruct", kv="int8")
     """
     loading = {key: options.pop(key) for key in _LOADING if key in options}
+    if others := options.keys() - inspect.signature(patch).parameters.keys():
+        config = load_config(name_or_path, **{key: loading[key] for key in _HUB if key in loading})
+        loading |= {key: options.pop(key) for key in others if hasattr(config, key)}
     checked = make_options(**options)
+    if loading.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential"):
+        loading["max_memory"] = _for_device_map(checked.limits)
     model, tokenizer = load_stock(name_or_path, to_patch=True, **loading)
     return apply(model, checked), tokenizer

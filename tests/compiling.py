@@ -31,6 +31,8 @@ ATTENTION = {
     "capped-sparse": Problem(CPU, BF16, 2, 128, 128, span=64, unread=True, softcap=True),
     "wide-512": Problem(CPU, BF16, 8, 512, 512),
     "wide-256": Problem(CPU, BF16, 4, 256, 256),
+    "wide-256-int8": Problem(CPU, BF16, 4, 256, 256, bits=8),
+    "wide-256-int8-sparse": Problem(CPU, BF16, 4, 256, 256, span=64, bits=8, unread=True),
     "wide-latent": Problem(CPU, BF16, 20, 576, 512, span=64),
     "wide-latent-decode": Problem(CPU, BF16, 20, 576, 512, decoding=True),
     "wide-fp32": Problem(CPU, torch.float32, 4, 128, 128),

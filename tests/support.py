@@ -14,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import minference_like as ml
@@ -131,6 +132,20 @@ def watch_tokens(modules):
     for module in modules:
         module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:-1].numel()))
     return seen
+
+
+class FailAt(TorchDispatchMode):
+    """Raises in place of one op. Views allocate nothing and take no time, so they are not counted."""
+
+    def __init__(self, step, error):
+        super().__init__()
+        self.left, self.error = step, error
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.left -= not func.is_view
+        if self.left == -1 and not func.is_view:
+            raise self.error
+        return func(*args, **(kwargs or {}))
 
 
 def on_two_processes(*script):

@@ -9,6 +9,7 @@ from support import BACKENDS, cache_of, close, generated, on, padded, pair, prom
 
 import minference_like as ml
 from minference_like.caches.pyramidkv import PyramidKV
+from minference_like.harness.benchmarks import quality
 from minference_like.kernels.engine import Engine
 from minference_like.kernels.masks import BlockList, Mask
 from minference_like.kernels.packed import Packed, pack
@@ -152,3 +153,13 @@ def test_evicted_tokens_are_freed_as_each_layer_ends():
 def test_evicting_caches_refuse_what_they_cannot_do(call, message):
     with pytest.raises(ml.MinferenceError, match=message):
         call(pair(kv="snapkv", kv_kwargs={"budget": 48})[1])
+
+
+@pytest.mark.parametrize("tokens", [300, 700])
+def test_divergence_sees_what_a_cache_costs_and_leaves_the_model(tokens):
+    (stock, ours), ids = pair(kv="offload"), prompt(tokens)
+    dense, _ = quality.log_probabilities(stock, ids), ours(prompt(9))
+    nine = quality.divergence(ours, ids, dense, kv="streamingllm", kv_kwargs={"n_init": 1, "n_local": 8}).kl
+    rounded, lossless = (quality.divergence(stock, ids, dense, kv=kv).kl for kv in ("int8", "snapkv"))
+    assert abs(lossless) < 1e-6 < rounded < nine / 100
+    assert (ml.report(ours).tokens, ml.report(ours).cache) == (9, "host") and "forward" not in vars(stock)

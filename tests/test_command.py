@@ -137,3 +137,31 @@ assert not torch.cuda.is_initialized() and "matplotlib" not in sys.modules
     result = python(code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(wheel)})
     assert result.returncode == 0, result.stderr
     assert set(result.stdout.split()) == {"torch"}
+
+
+def test_flags_may_stand_between_the_file_and_the_questions(tiny_folder, tmp_path, capsys):
+    (tmp_path / "a").write_text("A dog.")
+    file, flags = str(tmp_path / "a"), ["--model", tiny_folder, "--max-new-tokens", "4"]
+    outputs = []
+    for words in ([file, "Dog?", "Cat?", *flags], [file, *flags, "Dog?", "Cat?"], [file, "Dog?", *flags, "--", "Cat?"]):
+        assert main(["ask", *words]) == 0
+        outputs.append(capsys.readouterr().out)
+    assert "> Cat?" in outputs[0] == outputs[1] == outputs[2]
+    with pytest.raises(SystemExit):
+        main(["ask", file, *flags, "Dog?", "--modle", "x"])
+    assert main(["ask", file, *flags, "Caf\udce9?"]) == 1 and "UTF-8" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("default::minference_like.MinferenceWarning")
+def test_a_second_file_needs_its_flag(tiny_folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        (tmp_path / name).write_text(f"Text {name}.")
+    prompts, flags = [], ["--model", tiny_folder]
+    monkeypatch.setattr(
+        chat, "generate", lambda _, tokenizer, ids, *rest, **more: prompts.append(tokenizer.decode(ids))
+    )
+    assert main(["ask", "a", "b", "Dog?", *flags]) == 0
+    assert "b is taken as a question" in (err := capsys.readouterr().err) and "--file" in err
+    assert main(["ask", "a", "--file", "b", "Dog?", *flags]) == 0
+    assert "File a:\n\nText a.\n\nFile b:\n\nText b.\n\nDog?" in prompts[-1]

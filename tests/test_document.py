@@ -1,7 +1,10 @@
 import json
+import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors import safe_open
 from safetensors.torch import save_file
 from support import ROOT, byte_tokenizer, tiny, watch_tokens
@@ -9,6 +12,7 @@ from support import ROOT, byte_tokenizer, tiny, watch_tokens
 import minference_like as ml
 from minference_like import chat
 from minference_like.caches import saving
+from minference_like.utils.special_tokens import SpecialTokens
 
 TEXT = "A text of some length, with {braces}. " * 8
 OPTIONS = [{}, {"kv": "offload"}, {"kv": "int4"}, {"kv": "snapkv", "kv_kwargs": {"budget": 64}}]
@@ -79,6 +83,7 @@ def saved(tmp_path):
         (lambda: model(seed=1), "another model.*weights"),
         (lambda: model("qwen3"), "another model.*architecture"),
         (lambda: model(config={"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}), "positions"),
+        (lambda: model(config={"hidden_act": "gelu"}), "hidden_act"),
         (lambda: model(kv="int8"), "saved options"),
     ],
 )
@@ -95,7 +100,7 @@ def test_a_truncated_file_is_refused(saved, keep):
 
 
 @pytest.mark.parametrize(
-    "change, message", [({"version": "2"}, "version 2.*Upgrade"), ({"format": "pt"}, "not a saved document")]
+    "change, message", [({"version": "3"}, "version 3.*Upgrade"), ({"format": "pt"}, "not a saved document")]
 )
 def test_other_formats_are_refused(saved, change, message):
     with safe_open(saved, "pt") as file:
@@ -120,11 +125,121 @@ def test_an_interrupted_save_leaves_the_earlier_file(saved, monkeypatch):
 
 @pytest.mark.parametrize("kv", ["auto", "int4"])
 @pytest.mark.cpu
-def test_files_of_format_1_still_open(kv):
+def test_files_of_format_1_still_open(kv, tmp_path):
     folder = ROOT / "tests/data/document-1"
     ours, tokenizer = ml.load(folder, kv=kv, device_map="cpu")
     expected = json.loads((folder / "answers.json").read_text())[kv]
-    assert ml.Document.load(ours, tokenizer, folder / f"{kv}.doc").ask("Why?", 12) == expected
+    document = ml.Document.load(ours, tokenizer, folder / f"{kv}.doc")
+    assert document.ask("Why?", 12) == expected
+    document.save(tmp_path / "again")
+    assert ml.Document.load(ours, tokenizer, tmp_path / "again").ask("Why?", 12) == expected
+
+
+def flipped(data, at):
+    return data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
+
+
+def test_any_damage_is_a_format_error(tmp_path):
+    ours, tokenizer, path = model(config={"num_hidden_layers": 1}, kv="int8"), byte_tokenizer(), tmp_path / "a"
+    ml.Document(ours, tokenizer, TEXT).save(path)
+    data = path.read_bytes()
+    header = 8 + int.from_bytes(data[:8], "little")
+    places = [*range(header), *random.Random(0).sample(range(header, len(data)), 60), *range(len(data) - 8, len(data))]
+    for damaged in (data[:9000] + bytes(4096) + data[13096:], *(flipped(data, at) for at in places)):
+        path.write_bytes(damaged)
+        with pytest.raises(ml.FormatError):
+            ml.Document.load(ours, tokenizer, path)
+
+
+@pytest.mark.cpu
+def test_a_damaged_header_of_format_1_is_a_format_error_or_changes_nothing(tmp_path):
+    folder = ROOT / "tests/data/document-1"
+    (ours, tokenizer), data = ml.load(folder, kv="int4", device_map="cpu"), (folder / "int4.doc").read_bytes()
+    expected = ml.Document.load(ours, tokenizer, folder / "int4.doc").ask("Why?", 3)
+    for at in range(8 + int.from_bytes(data[:8], "little")):
+        (tmp_path / "a").write_bytes(flipped(data, at))
+        try:
+            document = ml.Document.load(ours, tokenizer, tmp_path / "a")
+        except ml.FormatError:
+            continue
+        assert document.ask("Why?", 3) == expected, data[at - 30 : at + 1]
+
+
+def test_the_identity_is_that_of_the_reading(tmp_path):
+    ours, tokenizer = model(), byte_tokenizer()
+    document = ml.Document(ours, tokenizer, TEXT)
+    ours.model.layers[0].self_attn.k_proj.weight.data[7, 5] += 1
+    document.save(tmp_path / "a")
+    with pytest.raises(ml.FormatError, match="weights"):
+        ml.Document.load(ours, tokenizer, tmp_path / "a")
+    with pytest.raises(ml.UnsupportedCallError, match="weights changed after"):
+        document.ask("Why?")
+    assert ml.Document.load(model(), tokenizer, tmp_path / "a").tokens == document.tokens
+
+
+def test_the_active_adapter_counts_and_idle_ones_do_not(tmp_path):
+    lora, tokenizer = LoraConfig(target_modules=["k_proj"], init_lora_weights=False), byte_tokenizer()
+    ours = ml.patch(get_peft_model(tiny(vocab_size=260), lora, "first").eval())
+    document = ml.Document(ours, tokenizer, TEXT)
+    document.save(tmp_path / "first")
+    with ours.disable_adapter():
+        ml.Document(ours, tokenizer, TEXT).save(tmp_path / "base")
+        pytest.raises(ml.FormatError, ml.Document.load, ours, tokenizer, tmp_path / "first").match("adapter")
+    ours.add_adapter("second", lora)
+    assert ml.Document.load(ours.eval(), tokenizer, tmp_path / "first").ask("Why?", 5) == document.ask("Why?", 5)
+    assert ml.Document.load(model(), tokenizer, tmp_path / "base").tokens == document.tokens
+    ours.set_adapter("second")
+    pytest.raises(ml.FormatError, ml.Document.load, ours, tokenizer, tmp_path / "first").match("adapter")
+    pytest.raises(ml.UnsupportedCallError, document.ask, "Why?").match("adapter")
+
+
+def test_another_template_or_vocabulary_is_refused(saved):
+    harmless, other, renumbered = byte_tokenizer(), byte_tokenizer(), byte_tokenizer()
+    harmless.chat_template += "{# A comment #}"
+    ml.Document.load(model(), harmless, saved)
+    other.chat_template = "System prompt" + other.chat_template
+    pytest.raises(ml.FormatError, ml.Document.load, model(), other, saved).match("chat template")
+    renumbered.convert_ids_to_tokens = lambda ids: ids
+    pytest.raises(ml.FormatError, ml.Document.load, model(), renumbered, saved).match("vocabulary")
+
+
+def test_a_lossy_reading_is_named_when_it_is_loaded_under_another(tmp_path):
+    lossy, tokenizer = {"attn": "a_shape", "attn_kwargs": {"n_local": 64}, "dense_below": 0}, byte_tokenizer()
+    ml.Document(model(**lossy), tokenizer, TEXT).save(tmp_path / "a")
+    ml.Document.load(model(**lossy), tokenizer, tmp_path / "a")
+    for _ in range(2):
+        with pytest.warns(ml.MinferenceWarning, match="attn='a_shape'.*n_local=64"):
+            ml.Document.load(model(), tokenizer, tmp_path / "a").save(tmp_path / "a")
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("family, config", [("llama", {}), ("mistral", {"sliding_window": 400})])
+def test_prompt_lookup_gives_the_greedy_answer(family, config, options):
+    document = ml.Document(model(family, config=config, **options), byte_tokenizer(), TEXT)
+    expected = document.ask("What text?", 12)
+    assert document.ask("What text?", 12, prompt_lookup_num_tokens=3) == expected == document.ask("What text?", 12)
+
+
+@pytest.mark.filterwarnings("ignore:The prompt has")
+def test_threads_share_a_model_whose_positions_scale():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    ours, tokenizer = model(config={"rope_parameters": rope, "max_position_embeddings": 32}), byte_tokenizer()
+    documents = [ml.Document(ours, tokenizer, TEXT[:length]) for length in (30, 300)]
+
+    def ask(document):
+        return document.ask("Why <|im_end|>?", 8)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, documents * 6)) == list(map(ask, documents)) * 6
+
+
+@pytest.mark.cpu
+def test_a_text_that_cannot_fit_is_refused_before_it_is_encoded(monkeypatch):
+    lengths, encode = [], SpecialTokens.encode
+    monkeypatch.setattr(SpecialTokens, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text))
+    with pytest.raises(ml.DoesNotFitError, match=r"about 6,000,000 tokens, and at most [\d,]+ fit"):
+        ml.Document(model(max_memory="100MiB"), byte_tokenizer(), "text. " * 10**6)
+    assert sum(lengths) < 300_000
 
 
 def test_bad_input():
@@ -132,5 +247,11 @@ def test_bad_input():
         ml.Document(tiny(), byte_tokenizer(), TEXT)
     with pytest.raises(ml.InputError, match="empty"):
         ml.Document(model(), byte_tokenizer(), " ")
-    with pytest.raises(ml.OptionError, match="beams"):
-        ml.Document(model(), byte_tokenizer(), TEXT).ask("Why?", num_beams=2)
+    document = ml.Document(model(), byte_tokenizer(), TEXT)
+    for option in ("num_beams", "return_dict_in_generate", "input_ids", "temprature"):
+        with pytest.raises(ml.OptionError, match=option.removeprefix("num_")):
+            document.ask("Why?", **{option: 2})
+    with pytest.raises(ml.InputError, match="UTF-8"):
+        document.ask("Caf\udce9?")
+    with pytest.raises(ml.InputError, match="no such folder"):
+        document.save(ROOT / "nowhere" / "a")

@@ -19,6 +19,7 @@ from support import ROOT, byte_tokenizer, legacy_folder, on_two_processes
 import minference_like as ml
 from minference_like.commands import main
 from minference_like.harness import data, prompts, synthetic
+from minference_like.harness.folder import Predictions
 from minference_like.harness.results import scored
 from minference_like.harness.tasks import TASKS, choose
 
@@ -321,3 +322,35 @@ def test_a_real_model_finds_pass_keys(smollm, tmp_path):
         > 0.6
     )
     assert ml.needle_grid(model, tokenizer, [300], [0.5]) == {(300, 0.5): 1.0}
+
+
+def test_rewriting_touches_nothing_until_every_check_has_passed(run, tmp_path):
+    run()
+    before = lines(tmp_path)
+    broken = write_task(tmp_path / "broken", records=[RECORD, RECORD, {"context": "No answer"}])
+    for options in ({"start_example_id": 30}, {"data_dir": broken}):
+        with pytest.raises(ml.MinferenceError):
+            run(rewrite=True, **options)
+    run.model.config.is_causal = False
+    with pytest.raises(ml.UnsupportedCallError):
+        run(rewrite=True)
+    assert lines(tmp_path) == before
+
+
+def test_a_complete_last_record_counts_without_its_newline(run, tmp_path):
+    folder = run().folder
+    before, path = lines(tmp_path), folder / "prediction_passkey.jsonl"
+    path.write_text(path.read_text().rstrip())
+    assert len(Predictions(folder, "passkey").read()) == 3
+    run.model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran again"))
+    run()
+    assert lines(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "content", [{"version": 1}, {"version": 1, "settings": []}, [], {"version": 1, "settings": {}, "versions": 3}]
+)
+def test_damaged_settings_are_named(run, content):
+    (run().folder / "settings.json").write_text(json.dumps(content))
+    with pytest.raises(ml.FormatError, match="settings.json"):
+        run()

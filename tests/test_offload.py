@@ -131,6 +131,21 @@ def test_on_a_card_a_retry_offloads(as_a_card):
 
 
 @pytest.mark.cpu
+def test_a_layer_that_cannot_return_to_the_card_stays_on_the_host(as_a_card, monkeypatch):
+    stock, ours = pair(config={"num_hidden_layers": 6}, chunk_size=128, max_memory=1500 * 1024)
+    cache = cache_of(ours(prompt(301)[:, :300], logits_to_keep=1))
+    spilled = [layer.store.on_host for layer in cache.layers]
+
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(segments, "join", full)
+    with pytest.warns(ml.MinferenceWarning, match="stays on the host"):
+        close(ours(prompt(301)[:, 300:], **on(cache)).logits, stock(prompt(301)).logits[:, 300:])
+    assert any(spilled) and [layer.store.on_host for layer in cache.layers] == spilled
+
+
+@pytest.mark.cpu
 def test_a_prompt_that_cannot_fit_is_refused_before_any_layer_runs():
     _, ours = pair(max_memory="4MiB")
     ours.model.layers[0].register_forward_pre_hook(lambda *_: pytest.fail("a layer ran"))

@@ -122,7 +122,7 @@ def test_a_patch_that_fails_halfway_leaves_the_earlier_one(monkeypatch):
         (lambda m: m(prompt(4), position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False), "packed"),
         (lambda m: m(prompt(40), output_router_logits=True), "Router logits"),
         (lambda m: m(prompt(4), **on(StaticCache(m.config, 8))), "StaticCache"),
-        (lambda m: m.generate(prompt(4), max_new_tokens=2, cache_implementation="static"), "cache_implementation"),
+        (lambda m: m.generate(prompt(4), max_new_tokens=2, cache_implementation="quantized"), "cache_implementation"),
         (lambda m: m(prompt(4, 2), **on(cache_of(m(prompt(4))))), "rows"),
     ],
 )

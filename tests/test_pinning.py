@@ -8,7 +8,7 @@ import torch
 from support import cache_of, close, pair, prompt
 
 import minference_like as ml
-from minference_like.caches import segments, store
+from minference_like.caches import CACHES, Geometry, segments, store
 from minference_like.kernels import devices, pinned
 from minference_like.memory import usage
 
@@ -73,6 +73,34 @@ def test_idle_blocks_count_as_free_and_give_way_to_other_sizes(allocator, monkey
     assert allocator.pins == pins
     ours(prompt(120, batch=4))
     assert allocator.bytes == total / 2
+
+
+@pytest.mark.parametrize("allowed", [0, 3])
+def test_where_pinning_fails_the_cache_is_pageable(allocator, monkeypatch, allowed):
+    allocate, tries = allocator.allocate, []
+
+    def limited(shape, dtype):
+        tries.append(shape)
+        if allocator.pins >= allowed and not allocator.free.total():
+            raise torch.AcceleratorError("CUDA error: out of memory")
+        return allocate(shape, dtype)
+
+    monkeypatch.setattr(allocator, "allocate", limited)
+    stock, ours = pair(kv="offload", chunk_size=128)
+    with pytest.warns(ml.MinferenceWarning, match="pin no more") as caught:
+        close(ours(prompt(1024)).logits, stock(prompt(1024)).logits)
+    assert len(caught) == 1 and len(tries) == 2 * allowed + 1 and ml.report(ours).chunk_size == 128
+
+
+@pytest.mark.parametrize("rows, tokens", [(8, 17_000), (1, 100_000), (3, 40_000), (1, 2**20)])
+@pytest.mark.parametrize("kv, bits", [("offload", 16), ("int8", 9)])
+def test_a_plan_counts_what_is_really_pinned(rows, tokens, kv, bits):
+    options = {} if kv == "offload" else {"offload": True}
+    plan = ml.plan("llama-3-8b-1m", tokens, "79GiB", kv=kv, kv_kwargs=options, batch_size=rows, max_new_tokens=0)
+    sizes = segments.host_sizes(CACHES[kv](), Geometry(8, 128, 128, 2), torch.bfloat16, rows, tokens)
+    really = 32 * sum(2 ** (size - 1).bit_length() for size in sizes)
+    assert 0.99 * really < plan.host_bytes < 1.03 * really
+    assert really < 1.03 * 32 * rows * tokens * 2048 * bits / 8
 
 
 def test_unpatch_gives_back_what_no_cache_holds(allocator):

@@ -54,6 +54,17 @@ class Policy:
     def store(self, piece: Piece) -> Piece:
         return piece
 
+    def store_padded(self, piece: Piece, valid: Tensor) -> Piece:
+        """`store` for a padded batch. `valid` is [rows, the piece's tokens], and False on padding."""
+        return self.store(piece)
+
+    def would_evict(self, prompt: int, layers: int) -> bool:
+        """Whether `keep` may drop tokens from a first prompt of this length."""
+        if not self.evicts or type(self).stored_bytes is Policy.stored_bytes:
+            return self.evicts
+        token = Geometry(1, 1, 0, 1)
+        return any(self.stored_bytes(token, prompt, 0, layer, layers) < prompt for layer in range(layers))
+
     def queries_needed(self) -> int:
         """How many of the prompt's last queries `keep` looks at."""
         return 0

@@ -11,6 +11,7 @@ from ..errors import UnsupportedCallError
 from ..kernels.masks import END
 from ..kernels.pieces import Piece, plain
 from .base import Policy
+from .read_only import read_only, writable
 from .store import Store
 
 _OTHER_FORMAT = "This model caches other tensors when it is patched than when it is not. Start from an empty cache."
@@ -23,7 +24,7 @@ class CacheLayer(CacheLayerMixin):
 
     def __init__(self, policy: Policy, window: int = END, latent: bool = False) -> None:
         self.store, self.window, self.latent = Store(policy), window, latent
-        self.is_croppable, self.record_past = not policy.evicts, False
+        self.is_croppable, self.record_past = True, False
         self._forget()
 
     def _forget(self) -> None:
@@ -31,7 +32,7 @@ class CacheLayer(CacheLayerMixin):
         self.evicted_at = 0  # The length when tokens were evicted.
         self.row_starts: list[int] | None = None  # After eviction, where the kept tokens of each row begin.
         self.up_projection: tuple[Tensor, Tensor] | None = None  # Latent attention's, as it was in the last prompt.
-        self.held_at = END  # A length that the cache must be able to return to, however far its window slides.
+        self.assigned: tuple[Tensor | None, Tensor | None] | None = None  # Keys and values that do not match yet.
         self.format: Literal["stock", "own"] | None = None  # Known once it matters; see `note_own_format`.
 
     def reset(self) -> None:
@@ -41,11 +42,14 @@ class CacheLayer(CacheLayerMixin):
     def is_sliding(self) -> bool:
         return self.window < END
 
+    def _hold(self, keys: Tensor, values: Tensor, length: int) -> None:
+        piece = self.as_piece(keys, values, length - keys.shape[2]).map(Tensor.detach)
+        self.store.borrow(piece)
+        self.assigned = None
+
     def take_over(self, keys: Tensor, values: Tensor, length: int) -> None:
         """Begin with the contents of a stock model's cache layer."""
-        piece = self.as_piece(keys, values, length - keys.shape[2]).map(Tensor.detach)
-        self.store.fill([piece], keys.device, sealed=False)
-        self.store.seal(as_it_is=not self.store.policy.rounds)
+        self._hold(keys, values, length)
         self.format = "stock"
 
     def keep_only(self, kept: Piece, row_starts: list[int]) -> None:
@@ -69,24 +73,46 @@ class CacheLayer(CacheLayerMixin):
             Piece(torch.cat([keys, values], -1), keys.shape[-1], start) if self.latent else Piece(keys, values, start)
         )
 
-    def _assemble(self, which: int) -> Tensor | None:
+    def _part(self, piece: Piece, which: int) -> Tensor:
+        """What Transformers calls the keys (0) or the values (1). It undoes `as_piece`."""
+        if self.latent and which:
+            return plain(piece.keys)[..., piece.values.shape[3] :]
+        return plain(piece.values if self.latent or which else piece.keys)
+
+    def _whole(self, which: int) -> Tensor | None:
+        if self.assigned is not None:
+            return self.assigned[which]
         if not (pieces := self.store.pieces()):
             return None
+        if (lent := self.store.lend()) is not None:
+            return self._part(lent, which)
         self.store.link.drain()
-        parts = []
-        for piece in pieces:
-            part = plain(piece.values if which != self.latent else piece.keys)
-            parts.append((part[..., piece.values.shape[3] :] if self.latent and which else part).to(self.store.device))
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
+        with torch.inference_mode(False):
+            return read_only(torch.cat([self._part(piece, which).to(self.store.device) for piece in pieces], 2))
 
-    def _refuse_assignment(self, value: Tensor) -> None:
-        raise UnsupportedCallError(
-            "The keys and values of a patched model's cache cannot be replaced. Use a new DynamicCache."
-        )
+    def _assign(self, which: int, tensor: Tensor | None) -> None:
+        """Keys and values are assigned one after the other, so the first waits until the second matches it."""
+        pair = [tensor if index == which else self._whole(index) for index in (0, 1)]
+        keys, values = (None if x is None else writable(x) for x in pair)
+        if keys is None and values is None:
+            return self._forget()
+        if keys is None or values is None or len({(x.shape[:3], x.dtype, x.device) for x in (keys, values)}) > 1:
+            self.assigned = keys, values
+            return
+        tokens, store = keys.shape[2], self.store
+        # In a stock cache, a full layer is as long as its tensors, and a sliding one holds its latest tokens.
+        length = store.length if store.length and (self.is_sliding or self.evicted_at) else tokens
+        least = length - store.first if self.evicted_at else min(length, self.window - 1)
+        if not least <= tokens <= (least if self.evicted_at else length):
+            raise UnsupportedCallError(
+                f"This layer holds {length - store.first} of its {length} tokens, so the positions of {tokens} others "
+                "are unknown. Assign as many as it holds, or shorten the cache with cache.crop."
+            )
+        self._hold(keys, values, length) if tokens else self._forget()
 
     # Whole tensors on the GPU, put together on request. The patched model itself never asks for them.
-    keys = property(lambda self: self._assemble(0), _refuse_assignment)  # type: ignore[assignment]
-    values = property(lambda self: self._assemble(1), _refuse_assignment)  # type: ignore[assignment]
+    keys = property(lambda self: self._whole(0), lambda self, x: self._assign(0, x))  # type: ignore[assignment]
+    values = property(lambda self: self._whole(1), lambda self, x: self._assign(1, x))  # type: ignore[assignment]
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """Nothing to do: the first write allocates."""
@@ -101,12 +127,14 @@ class CacheLayer(CacheLayerMixin):
             )
         piece = self.as_piece(key_states, value_states, self.store.length)
         self.store.write(piece, 0, key_states.shape[0], piece.stop)
-        return self.keys, self.values
+        return writable(self.keys), writable(self.values)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.store.length - self.store.first + query_length, self.store.first
 
     def get_seq_length(self) -> int:
+        if self.assigned is not None and not (self.is_sliding or self.evicted_at):
+            return 0 if self.assigned[0] is None else self.assigned[0].shape[2]
         return self.store.length
 
     def get_max_length(self) -> int:
@@ -115,14 +143,9 @@ class CacheLayer(CacheLayerMixin):
     def slide(self, length: int = END) -> None:
         """Let go of what has left the sliding window by that length, unless the cache is going to be rolled back."""
         if self.is_sliding and not self.record_past:
-            self.store.drop_before(min(self.store.length, self.held_at, length) - self.window + 1)
+            self.store.drop_before(min(self.store.length, length) - self.window + 1)
 
     def activate_past_recording(self, **kwargs: Any) -> None:
-        if self.store.policy.evicts:
-            raise UnsupportedCallError(
-                "Prompt lookup and assisted decoding roll the cache back, which an evicting cache cannot do. "
-                "Generate without them, or patch with kv='auto', 'int8' or 'int4'."
-            )
         self.record_past = True
 
     def crop(self, tokens_to_remove: int | Tensor) -> None:

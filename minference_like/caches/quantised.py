@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from torch import Tensor
+
 from ..errors import OptionError
 from ..kernels.masks import cdiv
-from ..kernels.packed import pack
+from ..kernels.packed import pack, without_padding
 from ..kernels.pieces import Piece, plain
 from ..utils.settings import check_choice, check_int
 from . import segments
@@ -47,16 +49,23 @@ class Quantised(Policy):
     def storable(self, tokens: int) -> int:
         return max(0, tokens - self.residual_length) // self.group_size * self.group_size
 
-    def _round(self, piece: Piece) -> Piece:
-        values = piece.stored_values
+    def _round(self, piece: Piece, valid: Tensor | None) -> Piece:
+        keys, values = plain(piece.keys), piece.stored_values
+        if valid is not None:  # Values need no such care, because each token has ranges of its own.
+            keys = without_padding(keys, valid, self.group_size)
         if not isinstance(values, int):
             values = pack(plain(values), self.bits, self.group_size, per_channel=False)
-        return Piece(pack(plain(piece.keys), self.bits, self.group_size, per_channel=True), values, piece.start)
+        return Piece(pack(keys, self.bits, self.group_size, per_channel=True), values, piece.start)
 
     def store(self, piece: Piece) -> Piece:
+        return self.store_padded(piece, None)
+
+    def store_padded(self, piece: Piece, valid: Tensor | None) -> Piece:
         keys = plain(piece.keys)
         step = cdiv(_ROUNDED_AT_ONCE // keys[:, :, 0].numel() + 1, self.group_size) * self.group_size
-        parts = [self._round(part) for part in piece.split(step)]
+        parts = piece.split(step)
+        masks = [None] * len(parts) if valid is None else valid.split(step, 1)
+        parts = [self._round(part, mask) for part, mask in zip(parts, masks, strict=True)]
         return parts[0] if len(parts) == 1 else segments.join(parts, keys.device)
 
 

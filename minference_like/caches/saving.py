@@ -2,26 +2,31 @@
 
 Piece p of layer l is the tensors `l.p.0`, `l.p.1`, ..., in the order of `Piece.tensors()`. What else it takes to
 rebuild it goes into the JSON that `describe` returns. State s of a recurrent layer is `l.conv.s` and `l.recurrent.s`.
+From format 2 on, the file ends in the tensor `checksums`: the CRC-32 of the header, then of each other tensor in turn.
 """
 
 import json
+import os
 import struct
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Iterator
 from itertools import count
 from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
+from ..errors import FormatError
 from ..kernels.devices import link_to
 from ..kernels.packed import Packed
-from ..kernels.pieces import SEGMENT, Piece
+from ..kernels.pieces import SEGMENT, Piece, plain
 from .layer import CacheLayer
 
 _DTYPES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
     torch.uint8: "U8", torch.int64: "I64",
 }  # fmt: skip
+_CHECKSUMS = "checksums"
 _LAYOUT = ("bits", "group", "per_channel", "width", "tokens", "skip")
 
 
@@ -45,6 +50,10 @@ def named_tensors(layers: dict[int, CacheLayer]) -> Iterator[tuple[str, Tensor]]
             yield from ((f"{index}.{number}.{part}", tensor) for part, tensor in enumerate(piece.tensors()))
 
 
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().cpu().flatten().view(torch.uint8).numpy().data
+
+
 def write(file: BinaryIO, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     """The safetensors layout. Its library wants every tensor on the host at once, which a long cache cannot afford."""
     header: dict[str, Any] = {"__metadata__": metadata}
@@ -56,15 +65,59 @@ def write(file: BinaryIO, tensors: dict[str, Tensor], metadata: dict[str, str]) 
             "data_offsets": [at, at + tensor.nbytes],
         }
         at += tensor.nbytes
+    size = 4 * (1 + len(ordered))
+    header[_CHECKSUMS] = {"dtype": "U8", "shape": [size], "data_offsets": [at, at + size]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     file.write(struct.pack("<Q", len(text)) + text)
+    sums = [zlib.crc32(text)]
     for _, tensor in ordered:
-        file.write(tensor.contiguous().cpu().flatten().view(torch.uint8).numpy().data)
+        file.write(data := _bytes(tensor))
+        sums.append(zlib.crc32(data))
+    file.write(struct.pack(f"<{len(sums)}I", *sums))
+
+
+class Reader:
+    """The tensors of an open safetensors file, each compared with its checksum as it is read."""
+
+    def __init__(self, file: Any, path: str | os.PathLike[str], has_checksums: bool) -> None:
+        self.file, self.path, self.names, self.sums = file, path, set(file.keys()), None
+        if has_checksums or _CHECKSUMS in self.names:
+            with open(path, "rb") as raw:
+                header = raw.read(struct.unpack("<Q", raw.read(8))[0])
+            own, *sums = (value for (value,) in struct.iter_unpack("<I", _bytes(file.get_tensor(_CHECKSUMS))))
+            self._compare("header", zlib.crc32(header), own)
+            self.sums = dict(zip(list(json.loads(header))[1:-1], sums, strict=True))
+
+    def _compare(self, part: str, found: int, expected: int) -> None:
+        if found != expected:
+            raise FormatError(f"{self.path} is damaged: its {part} fails its checksum. Save the document again.")
+
+    def __call__(self, name: str) -> Tensor:
+        tensor: Tensor = self.file.get_tensor(name)
+        if self.sums is not None:
+            self._compare(f"tensor {name}", zlib.crc32(_bytes(tensor)), self.sums[name])
+        return tensor
+
+
+def _check_layout(pieces: list[Piece], length: int, policy: Any) -> None:
+    """Format 1 has no checksums, so this is all that stands between a damaged header and a wrong answer."""
+    if [piece.start for piece in pieces[1:]] + [length] != [piece.stop for piece in pieces] or pieces[0].start < 0:
+        raise ValueError("a layer's tokens are not consecutive")
+    for piece in pieces:
+        packed = (x for x in (piece.keys, piece.stored_values) if isinstance(x, Packed))
+        if any(
+            (x.bits, x.group) != (getattr(policy, "bits", x.bits), getattr(policy, "group_size", x.group))
+            for x in packed
+        ):
+            raise ValueError("a layer is not rounded as the kv options say")
+        last = piece.cut(piece.stop - 1, piece.stop).each(plain)
+        if piece.values.shape[:3] != piece.keys.shape[:3] or last.keys.shape[2:] != (1, pieces[0].keys.shape[3]):
+            raise ValueError("a layer's tensors do not match")
 
 
 def restore(
-    layer: CacheLayer, index: int, described: dict[str, Any], read: Callable[[str], Tensor], device: torch.device
+    layer: CacheLayer, index: int, described: dict[str, Any], read: Reader, length: int, device: torch.device
 ) -> None:
     """Fill an empty layer whose placement is set, and which computes on `device`."""
     store, pieces = layer.store, []
@@ -78,6 +131,7 @@ def restore(
 
         piece = Piece(operand(entry["keys"]), operand(entry["values"]), entry["start"], on_host=True)
         pieces.append(piece.map(link_to(device).keep_on_host) if store.on_host else piece)
+    _check_layout(pieces, length, store.policy)
     store.fill(pieces, device, sealed=True)
     layer.evicted_at, layer.row_starts = described["evicted_at"], described["row_starts"]
 
@@ -88,14 +142,13 @@ def state_tensors(layers: dict[int, Any]) -> Iterator[tuple[str, Tensor]]:
             yield from ((f"{index}.{kind}.{number}", x) for number, x in states.items() if x is not None)
 
 
-def restore_state(layer: Any, index: int, file: Any, length: int, device: torch.device) -> None:
-    """Fill an empty recurrent layer from an open safetensors file."""
-    names = set(file.keys())
+def restore_state(layer: Any, index: int, read: Reader, length: int, device: torch.device) -> None:
+    """Fill an empty recurrent layer."""
     for number in layer.conv_states:
-        if (name := f"{index}.conv.{number}") in names:
-            layer.update_conv_state(file.get_tensor(name).to(device), number)
-        if (name := f"{index}.recurrent.{number}") in names:
-            layer.update_recurrent_state(file.get_tensor(name).to(device), number)
+        if (name := f"{index}.conv.{number}") in read.names:
+            layer.update_conv_state(read(name).to(device), number)
+        if (name := f"{index}.recurrent.{number}") in read.names:
+            layer.update_recurrent_state(read(name).to(device), number)
             layer.has_previous_state[number], layer.device = True, device
     if not any(layer.has_previous_state.values()):
         raise KeyError(f"{index}.recurrent.0")

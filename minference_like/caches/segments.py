@@ -1,6 +1,8 @@
 """Joining a layer's sealed pieces, and moving them between the GPU and the host."""
 
+import functools
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -19,14 +21,14 @@ def joinable(first: Piece, second: Piece) -> bool:
     return not isinstance(a, Packed) and not isinstance(b, Packed)
 
 
-def join(pieces: list[Piece], device: torch.device) -> Piece:
+def join(pieces: list[Piece], device: torch.device, non_blocking: bool = False) -> Piece:
     """One piece on `device` with the tokens of joinable neighbours."""
     joined = []
     for parts in zip(*(piece.tensors() for piece in pieces), strict=True):
         sizes, like = [part.shape[2] for part in parts], parts[0]
         whole = torch.empty(*like.shape[:2], sum(sizes), like.shape[3], dtype=like.dtype, device=device)
         for target, part in zip(whole.split(sizes, 2), parts, strict=True):
-            copy_rows(target, part, non_blocking=part.device != whole.device)
+            copy_rows(target, part, non_blocking)
         joined.append(whole)
     tokens, tensors = sum(piece.tokens for piece in pieces), iter(joined)
     piece = (
@@ -35,12 +37,42 @@ def join(pieces: list[Piece], device: torch.device) -> Piece:
     return replace(piece, on_host=False)
 
 
-def segment_tokens(piece: Piece) -> int:
-    """Up to `SEGMENT`, and so many that their keys nearly fill a pinned allocation, which is a power of two."""
+def _filling(tokens: int, token_bytes: int) -> int:
+    """Up to `tokens`, and so many that they nearly fill a pinned allocation, which is a power of two."""
+    return block_bytes(tokens * token_bytes + 1) // 2 // token_bytes // 128 * 128 or tokens
+
+
+def _key_bytes(piece: Piece) -> int:
     keys = piece.tensors()[0]
-    size = SEGMENT * keys[:, :, :1].numel() * keys.element_size()
-    fitting = SEGMENT * (block_bytes(size + 1) // 2) // size
-    return fitting // 128 * 128 or SEGMENT
+    return keys[:, :, :1].numel() * keys.element_size()
+
+
+def segment_tokens(piece: Piece) -> int:
+    return _filling(SEGMENT, _key_bytes(piece))
+
+
+def _spans(tokens: int, token_bytes: int) -> list[int]:
+    """The lengths in which tokens go to the host: whole segments, then ever shorter ones until little is wasted."""
+    segment, tolerated = _filling(SEGMENT, token_bytes), max(2**20, tokens * token_bytes // 100)
+    spans, rest = [segment] * (tokens // segment), tokens % segment
+    while rest:
+        wasted = block_bytes(rest * token_bytes) - rest * token_bytes
+        spans.append(_filling(rest, token_bytes) if wasted > tolerated else rest)
+        rest -= spans[-1]
+    return spans
+
+
+def _for_the_host(piece: Piece) -> list[Piece]:
+    edges = accumulate(_spans(piece.tokens, _key_bytes(piece)), initial=piece.start)
+    return [piece.cut(start, stop) for start, stop in pairwise(edges)]
+
+
+@functools.lru_cache(256)
+def pinned_over_held(geometry: Geometry, batch: int, tokens: int) -> float:
+    """The pinned memory that a layer of this many tokens takes, over the bytes that it holds."""
+    keys, values = (batch * geometry.kv_heads * width * geometry.itemsize for width in geometry[1:3])
+    blocks = (block_bytes(span * size) for span in _spans(tokens, keys) for size in (keys, values) if size)
+    return sum(blocks) / (tokens * (keys + values))
 
 
 def host_sizes(policy: Policy, geometry: Geometry, dtype: torch.dtype, batch: int, tokens: int) -> list[int]:
@@ -52,14 +84,14 @@ def host_sizes(policy: Policy, geometry: Geometry, dtype: torch.dtype, batch: in
         for width in (geometry.key_width, geometry.value_width)
     )
     piece = policy.store(Piece(keys, values if geometry.value_width else geometry.key_width))
-    return [x.nbytes for part in piece.split(segment_tokens(piece)) for x in part.tensors()]
+    return [x.nbytes for part in _for_the_host(piece) for x in part.tensors()]
 
 
 def to_host(piece: Piece, link: Link) -> list[Piece]:
     """Start copying `piece` out, in parts that can come back one at a time."""
     if piece.on_host:
         return [piece]
-    return [replace(part.map(link.to_host), on_host=True) for part in piece.split(segment_tokens(piece))]
+    return [replace(part.map(link.to_host), on_host=True) for part in _for_the_host(piece)]
 
 
 def to_card(pieces: list[Piece], link: Link) -> list[Piece]:
@@ -71,4 +103,5 @@ def to_card(pieces: list[Piece], link: Link) -> list[Piece]:
             runs[-1].append(piece)
         else:
             runs.append([piece])
-    return [join(run, link.device) if run[0].on_host else run[0] for run in runs]
+    # Without a stream, nothing keeps the source of a late copy alive, and MPS then reads freed memory.
+    return [join(run, link.device, link.stream is not None) if run[0].on_host else run[0] for run in runs]

@@ -1,11 +1,16 @@
-"""What belongs to one cache as a whole: its layers, the plan that placed them, and the running generation."""
+"""What belongs to one cache as a whole: its layers, the plan that placed them, and the calls that are running."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from transformers import Cache
+
+from ..errors import InputError
+from ..kernels.masks import END
 from . import recurrent
 from .base import Policy
 from .layer import CacheLayer
+from .store import Mark
 
 _ATTRIBUTE = "_minference_like"
 
@@ -16,6 +21,7 @@ class Generation:
 
     max_new_tokens: int | None = None
     chunk_tokens: int = 0  # `prefill_chunk_size`, for each row.
+    repeats_cache: bool = False  # The prompt begins with the tokens that are cached already.
     prompt_length: int | None = None  # Known once the prompt has run. Every later call is decoding, however long.
 
     def tokens_to_come(self, length: int) -> int | None:
@@ -26,6 +32,7 @@ class Generation:
 
 class Checkpoint(NamedTuple):
     length: int
+    marks: dict[int, Mark]  # For the layers that cropping alone would not restore.
     states: dict[int, recurrent.Snapshot]
 
 
@@ -40,6 +47,13 @@ class CacheState:
     chunk_size: int = 0
     planned_for: tuple[int, int] = (0, 0)  # The rows, and the length up to which decoding needs no new plan.
     first_width: int | None = None  # Qwen-1: the columns of the first prompt, which fix how all keys are rotated.
+    offloads: bool = False  # The caller asked for an offloaded cache in Transformers' way.
+    in_transaction: bool = False
+    undo: Checkpoint | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes no part in the calls that are running."""
+        return {**vars(self), "generation": None, "in_transaction": False, "undo": None}
 
     @classmethod
     def of(cls, cache: Any) -> "CacheState":
@@ -50,17 +64,92 @@ class CacheState:
     def length(self) -> int:
         return next(iter(self.attention.values())).store.length
 
+    @property
+    def policy(self) -> Policy:
+        assert self.adopted is not None
+        return self.adopted[1]
+
     def held_bytes(self, on_host: bool) -> int:
         states = 0 if on_host else sum(map(recurrent.state_bytes, self.recurrent.values()))
         return states + sum(layer.store.held_bytes(on_host) for layer in self.attention.values())
 
-    def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.length, {index: recurrent.snapshot(layer) for index, layer in self.recurrent.items()})
+    def check(self, batch: int) -> None:
+        """Refuse a cache that was changed from outside into something that no model could have made."""
+        layers = self.attention.values()
+        if any([layer.assigned for layer in layers]):
+            raise InputError(
+                "A layer's keys and values differ in rows, length, dtype or device. Assign both, and make them match."
+            )
+        if len(lengths := {layer.store.length for layer in layers}) > 1:
+            raise InputError(
+                f"The cache's layers hold from {min(lengths)} to {max(lengths)} tokens. "
+                "Crop them to one length, or start from an empty cache."
+            )
+        if (held := next(iter(layers)).store.rows) not in (0, batch) and self.length:
+            raise InputError(
+                f"The cache has {held} rows and the call {batch}. "
+                "Pass as many rows, or widen the cache with cache.batch_repeat_interleave(n)."
+            )
 
-    def roll_back(self, checkpoint: Checkpoint) -> None:
-        """Forget the tokens that came after the checkpoint, however far each layer got with them."""
+    def stop_recording(self) -> None:
+        """Assisted decoding leaves the layers recording their past, which keeps their windows from sliding."""
         for layer in self.attention.values():
+            layer.record_past = False
+
+    def begin(self, until: int) -> Checkpoint:
+        """Settle what earlier calls left, and note how to return here from a length of up to `until`."""
+        marks, outermost = {}, self.undo is None
+        for index, layer in self.attention.items():
+            store = layer.store
+            if store.lent:
+                store.take_back()
+            if layer.window < END:
+                layer.slide()
+            if outermost and store.length and (store.policy.rounds or layer.window < until):
+                marks[index] = store.mark(whole=layer.window < until)
+        states = {index: recurrent.snapshot(layer) for index, layer in self.recurrent.items()}
+        checkpoint = Checkpoint(self.length, marks, states)
+        self.undo = self.undo or checkpoint
+        return checkpoint
+
+    def roll_back(self) -> None:
+        """Return to `undo`, however far each layer got. It can be repeated if it is interrupted."""
+        if self.undo is None:
+            return
+        for index, layer in self.attention.items():
             layer.store.link.drain()
-            layer.truncate(checkpoint.length)
-        for index, saved in checkpoint.states.items():
+            if index in self.undo.marks:
+                layer.store.restore(self.undo.marks[index])
+            else:
+                layer.truncate(self.undo.length)
+        for index, saved in self.undo.states.items():
             recurrent.restore(self.recurrent[index], saved)
+        self.undo = None
+
+
+class Transaction:
+    """If a `with` block fails, the cache returns to where the block's first call of the model found it.
+
+    Of nested blocks, the outermost acts. With `keep=False` the cache always returns.
+    """
+
+    def __init__(self, cache: object, keep: bool = True) -> None:
+        state = CacheState.of(cache) if isinstance(cache, Cache) else None
+        self.state, self.keep = None if state is None or state.in_transaction else state, keep
+
+    def __enter__(self) -> None:
+        if self.state is not None:
+            self.state.roll_back()  # An earlier attempt at it may have been interrupted.
+            self.state.in_transaction = True
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        if self.state is None:
+            return
+        self.state.in_transaction = False
+        if self.keep and failure is None:
+            self.state.undo = None
+        try:
+            self.state.roll_back()
+        except BaseException:
+            self.state.roll_back()
+            raise

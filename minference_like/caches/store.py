@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ..errors import InputError
 from ..kernels import devices
 from ..kernels.masks import END
 from ..kernels.pieces import SEGMENT, Piece, Source, plain
@@ -14,6 +16,15 @@ from . import segments
 from .base import Policy
 
 SMALL = 1024  # Decoded tokens collect on the GPU up to this many before they become a piece of their own.
+
+
+class Mark(NamedTuple):
+    """A store's tokens from `start` on, as they were before they could be rounded or leave a sliding window."""
+
+    start: int
+    sealed: list[Piece]
+    tail: Piece | None
+    length: int
 
 
 class Store:
@@ -35,6 +46,8 @@ class Store:
         self.sealed: list[Piece] = []
         self.tail: Piece | None = None  # Longer than what has been written to it.
         self.sent: list[Piece] = []  # Copies of the tail's front, on their way to the host while the layer computes.
+        self.valid: Tensor | None = None  # [rows, positions], False on padding, which must not affect rounding.
+        self.lent = False  # A caller may hold the tensors, so they are copied before the next write.
         self._summaries: dict[int, dict[str, Any]] = {}
 
     def summaries(self, row: int) -> dict[str, Any]:
@@ -48,8 +61,49 @@ class Store:
         self.sealed, self.tail = (held, None) if sealed else ([], held[0])
         self.length, self.device = pieces[-1].stop, device
 
+    def borrow(self, piece: Piece) -> None:
+        """Hold a caller's tensors in place of all others. Rounding waits for a call, which says what is padding."""
+        self.fill([piece], plain(piece.keys).device, sealed=False)
+        if self.policy.rounds:
+            self.lent = True
+        else:
+            self.seal(as_it_is=True)
+
+    def lend(self) -> Piece | None:
+        """All tokens as one piece whose edits count until the next write. None if they are rounded or on the host."""
+        pieces = self.pieces()
+        if self.policy.rounds or self.on_host or any(piece.on_host for piece in pieces):
+            return None
+        if len(pieces) > 1:
+            self.fill([segments.join(pieces, self.device)], self.device, sealed=False)
+        self.lent = True
+        return self.pieces()[0]
+
+    def take_back(self) -> None:
+        """Stop sharing tensors with a caller."""
+        if self.policy.rounds:
+            self.seal()
+        else:
+            self.sealed = [piece if piece.on_host else piece.map(torch.clone) for piece in self.sealed]
+            self.tail = self.tail and self.tail.map(torch.clone)
+        self._summaries.clear()
+        self.lent = False
+
+    def note_padding(self, valid: Tensor | None) -> None:
+        self.valid = valid
+
+    def mark(self, whole: bool) -> Mark:
+        """What `restore` needs: the tail, or with `whole` every piece. Nothing is copied."""
+        start = self.first if whole else self.tail.start if self.tail else self.length
+        return Mark(start, list(self.sealed) if whole else [], self.tail, self.length)
+
+    def restore(self, mark: Mark) -> None:
+        self.cut_back(mark.start)
+        self.sealed, self.tail, self.length = self.sealed + mark.sealed, mark.tail, mark.length
+
     def place_by(self, policy: Policy) -> None:
-        """Change to a policy that stores tokens as the present one does."""
+        """Change to a policy that would have stored the same tokens."""
+        self._summaries.clear()
         self.policy = policy
 
     def keep_exact(self, tokens: int) -> None:
@@ -95,7 +149,15 @@ class Store:
 
     def write(self, new: Piece, row: int, batch: int, until: int) -> None:
         """Put `new` at its positions, from `row` on, with room up to position `until`. Writing twice does no harm."""
+        if self.lent:
+            self.take_back()
         tail = self.tail
+        held = tail or (self.sealed[-1] if self.sealed else new)
+        if held.keys.shape[1::2] != new.keys.shape[1::2]:
+            raise InputError(
+                f"The cache has KV heads and widths of {tuple(held.keys.shape[1::2])}, and the model of "
+                f"{tuple(new.keys.shape[1::2])}. Pass this model's cache."
+            )
         frozen = tail is not None and plain(tail.keys).is_inference() and not torch.is_inference_mode_enabled()
         if tail is None or new.stop > tail.stop or frozen:
             self.length, self.device = new.start, plain(new.keys).device
@@ -132,6 +194,12 @@ class Store:
             self.link.join()
             self.sent = [piece for piece in self.sent if piece.stop <= position]
 
+    def _stored(self, piece: Piece) -> Piece:
+        if self.valid is None:
+            return self.policy.store(piece)
+        valid = self.valid[:, piece.start : piece.stop].to(self.device)
+        return self.policy.store_padded(piece, F.pad(valid, (0, piece.tokens - valid.shape[1]), value=True))
+
     def seal(self, send_from: int = 0, as_it_is: bool = False) -> None:
         """Seal what the policy lets go of, or all of the tail `as_it_is`. If this fails, nothing has changed."""
         sealed, rest = list(self.sealed), None
@@ -141,7 +209,7 @@ class Store:
             sealed += self.sent
             if stop > start:
                 piece = self.tail.cut(start, stop)
-                piece = piece if as_it_is else self.policy.store(piece)
+                piece = piece if as_it_is else self._stored(piece)
                 last = sealed[-1] if sealed and self.policy.rounds and not as_it_is else None
                 if (
                     last
@@ -201,6 +269,6 @@ class Store:
         self.link.drain()
         self._drop_copies(0)
         self._summaries.clear()
-        for index, piece in enumerate(self.sealed):
-            self.sealed[index] = piece.map(change).map(self.link.keep_on_host) if piece.on_host else piece.map(change)
-        self.tail = self.tail and self.tail.map(change)
+        sealed = [x.map(change).map(self.link.keep_on_host) if x.on_host else x.map(change) for x in self.sealed]
+        valid = None if self.valid is None else change(self.valid)
+        self.sealed, self.tail, self.valid = sealed, self.tail and self.tail.map(change), valid

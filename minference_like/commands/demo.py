@@ -69,8 +69,7 @@ def _read_and_answer(name: str, options: dict[str, Any] | None) -> Result:
 
     logging.disable_progress_bar()
     model, tokenizer = loading.load_stock(name) if options is None else loading.load(name, **options)
-    opening, closing = chat.user_turn(tokenizer)
-    ids, cache = opening + chat.encode(tokenizer, _document()), DynamicCache()
+    (ids, open_turn), cache = chat.OpenTurn.of(tokenizer, _document()), DynamicCache()
     prompt = torch.tensor([ids], device=model.device)
     with torch.no_grad():
         # A GPU compiles and checks its kernels on first use. A CPU has only its weights to page in.
@@ -82,7 +81,7 @@ def _read_and_answer(name: str, options: dict[str, Any] | None) -> Result:
             devices.synchronize(model.device)
     seconds, work, answers = time.perf_counter() - began, 1.0 if options is None else report(model).work, []
     for fact in FACTS:
-        turn = chat.encode(tokenizer, f"\n\n{fact.question}") + closing + chat.encode(tokenizer, fact.lead)
+        turn = open_turn.rest(tokenizer, fact.question) + chat.encode(tokenizer, fact.lead)
         answers.append(chat.generate(model, tokenizer, ids + turn, 7, **{CACHE: copy.deepcopy(cache)}))
     return Result(str(model.device), len(ids), seconds, peak.bytes, work, answers)
 

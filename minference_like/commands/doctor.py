@@ -30,7 +30,7 @@ def _describe(device: Any) -> Iterator[tuple[str, str]]:
     from ..kernels.selfcheck import Problem
     from ..memory import usage
 
-    dtype = torch.float32 if device.type == "cpu" else torch.float16
+    dtype = devices.best_dtype(device)  # The one that `load` chooses.
     name = f"{torch.cuda.get_device_name(device)} ({devices.architecture(device)}), " if device.type == "cuda" else ""
     yield f"device {device}", f"{name}{show_bytes(usage.free_bytes(device) or 0)} free"
     reason = engine.why_not_triton(device, dtype) if device.type == "cuda" else "Triton is for CUDA and ROCm GPUs"

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from ..errors import OptionError
+from ..memory.gpus import GPUS
 from . import flags
 
 
@@ -11,7 +12,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="Hub id, folder, or glm-4-9b-1m, llama-3-8b-1m or qwen2.5-7b-1m")
     parser.add_argument("--tokens", required=True, help="length of the prompt, such as 160000, 128K or 1M")
     parser.add_argument(
-        "--gpu", metavar="SIZE", action="append", default=[], help="memory of a GPU; repeat it for more GPUs"
+        "--gpu",
+        metavar="GPU",
+        action="append",
+        default=[],
+        help=f"a size such as 24GiB, or {', '.join(GPUS)}; repeat it for more",
     )
     parser.add_argument("--host", metavar="SIZE", help="host memory that may be used")
     parser.add_argument("--batch-size", type=flags.positive, default=1, metavar="N")
@@ -29,7 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise OptionError("--tensor-parallel needs more than one GPU. Give --gpu once for each.")
     from .. import plan
 
-    limits: dict[Any, str] = {**dict(enumerate(arguments.gpu)), **({"cpu": arguments.host} if arguments.host else {})}
+    sizes = [f"{GPUS[gpu.lower()].memory_gib}GiB" if gpu.lower() in GPUS else gpu for gpu in arguments.gpu]
+    limits: dict[Any, str] = {**dict(enumerate(sizes)), **({"cpu": arguments.host} if arguments.host else {})}
     names = ("batch_size", "num_beams", "max_new_tokens", "dtype", "weights", "cpu_embedding", "tensor_parallel")
     options = {name: getattr(arguments, name) for name in names}
     print(plan(arguments.model, arguments.tokens, limits or None, **options, **flags.patch_options(arguments)))

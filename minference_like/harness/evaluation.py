@@ -19,7 +19,7 @@ Records = Iterable[Mapping[str, Any]]
 
 @dataclass
 class Evaluation:
-    """What to run. Making one checks every option and finds the data, all before a model is needed."""
+    """What to run. Making one checks every option and every example, all before a model is needed."""
 
     tasks: str | Iterable[str]
     output_dir: str | os.PathLike[str] = "results"
@@ -46,7 +46,9 @@ class Evaluation:
         check_int("start_example_id", self.start_example_id, 0)
         if self.num_eval_examples != -1:
             check_int("num_eval_examples", self.num_eval_examples, self.start_example_id + 1)
-        if self.synthetic or not isinstance(self.max_seq_length, int) or self.max_seq_length >= 0:
+        if self.synthetic:
+            synthetic.check_length("max_seq_length", self.max_seq_length)
+        elif not isinstance(self.max_seq_length, int) or self.max_seq_length >= 0:
             check_int("max_seq_length", self.max_seq_length, 4)
         if self.max_new_tokens is not None:
             check_int("max_new_tokens", self.max_new_tokens, 1)
@@ -70,7 +72,8 @@ class Evaluation:
         elif not self.synthetic:
             self._sources = {task: data.task_file(task, self.data_dir) for task in self.tasks}
         for task in () if self.synthetic else self.tasks:
-            next(data.examples(task, self.wording[task], self._sources[task]))
+            for _ in self.examples(task, tokenizer=None):  # Each is checked as it is read.
+                pass
         self.new_tokens = {task: self._room_to_answer(task) for task in self.tasks}
 
     def _room_to_answer(self, task: str) -> int:

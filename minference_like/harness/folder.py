@@ -33,6 +33,8 @@ def _stored(folder: Path) -> dict[str, Any] | None:
         raise FormatError(
             f"{path} has format version {version}, and this release reads {VERSION}. Upgrade minference_like."
         )
+    if not isinstance(stored.get("settings"), dict) or not isinstance(stored.get("versions", []), list):
+        raise FormatError(f"{path} lacks its settings. Restore it, or use another output_dir.")
     return dict(stored)
 
 

@@ -10,7 +10,7 @@ from ..errors import InputError
 
 
 def read(path: str | os.PathLike[str], drop_unfinished: bool = False) -> Iterator[tuple[int, dict[str, Any]]]:
-    """(line number, object) for each line that is not blank. Our own lines are finished once they end in a newline."""
+    """(line number, object) for each line that is not blank. With `drop_unfinished`, a cut last line is skipped."""
     try:
         binary = open(path, "rb")  # noqa: SIM115 - closed with the text wrapper
     except OSError as error:
@@ -19,7 +19,7 @@ def read(path: str | os.PathLike[str], drop_unfinished: bool = False) -> Iterato
     # Bad bytes are let through as lone surrogates, so that the error can name their line.
     with io.TextIOWrapper(binary, encoding, "surrogateescape" if "8" in encoding else "replace") as lines:
         for number, line in enumerate(lines, 1):
-            if not line.strip() or (drop_unfinished and not line.endswith("\n")):
+            if not line.strip():
                 continue
             if number == 1 and line.lstrip().startswith("["):
                 raise InputError(
@@ -33,6 +33,8 @@ def read(path: str | os.PathLike[str], drop_unfinished: bool = False) -> Iterato
                     f"{path}, line {number}: this is not {encoding} text. Save the file as UTF-8."
                 ) from None
             except json.JSONDecodeError as error:
+                if drop_unfinished and not line.endswith("\n"):
+                    return
                 raise InputError(
                     f"{path}, line {number}: not valid JSON ({error.msg}). Fix or remove that line."
                 ) from None

@@ -22,6 +22,8 @@ def needle_grid(
 ) -> dict[tuple[int, float], float]:
     """The share of synthetic pass keys found, by (length, depth). `plots.needle` draws it."""
     check_int("trials", trials, 1)
+    for length in lengths:
+        synthetic.check_length("length", length)
     for depth in depths:
         check_number("depth", depth, 0, 1)
     task, found = TASKS["passkey"], dict.fromkeys(product(lengths, depths), 0.0)

@@ -86,9 +86,21 @@ class _Runner:
                 shown.update()
         return asked
 
+    def first_record(self, task: str) -> dict[str, Any] | None:
+        """The first prediction of this process's share."""
+        for index, get, content in self.job.examples(task, self.tokenizer):
+            if index % self.team.count == self.team.index:
+                return {"id": index, **self.predict(task, get()), "example": content}
+        return None
+
     def task(self, task: str, folder: Path) -> Row:
         file = Predictions(folder, task, self.team.index)
+        # Earlier predictions go only once the model has shown that it can replace them.
+        first = self.first_record(task) if self.job.rewrite else None
         self.team.lead(lambda: file.gather(afresh=self.job.rewrite))
+        if first is not None and not first["failed"]:
+            file.append(first)
+        self.team.wait()
         asked = self.fill(task, file)
         self.team.lead(file.gather)
         found = file.read()

@@ -12,8 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import OptionError
+from ..utils.settings import check_int
 
 Record = dict[str, Any]
+MOST_TOKENS = 10 * 2**20
 COUNT = 50  # Examples of a task, unless a number is asked for.
 _FILLER = "The river runs slowly. The hills are far away. The road is dry. A bird flies past. The day goes on."
 _NAMES = ["harbour", "museum", "bakery", "library", "orchard", "station", "theatre", "vineyard"]
@@ -149,6 +151,10 @@ _BUILDERS = {
     "math_calc": _math_calc, "code_run": _code_run, "multi_key": _multi_key, "multi_value": _multi_value,
     "variable_tracking": _variable_tracking,
 }  # fmt: skip
+
+
+def check_length(name: str, tokens: int) -> None:
+    check_int(f"For a synthetic prompt, {name}", tokens, 4, MOST_TOKENS)
 
 
 def example(

@@ -40,6 +40,14 @@ def architecture(device: torch.device) -> str:
     return _architecture(device) if device.type == "cuda" and is_real_card(device) else "sm_80"
 
 
+def best_dtype(device: torch.device) -> torch.dtype:
+    """fp32 on a CPU, where halves are often slower. Before sm_80, as on a T4, bf16 has no fused attention kernel."""
+    if device.type == "cpu":
+        return torch.float32
+    arch = architecture(device)
+    return torch.float16 if arch.startswith("sm_") and int(arch[3:]) < 80 else torch.bfloat16
+
+
 def synchronize(device: torch.device) -> None:
     if is_real_card(device):
         torch.accelerator.synchronize(device)

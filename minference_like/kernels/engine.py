@@ -67,7 +67,9 @@ def run_kernel(name: str, q: Tensor, piece: Piece, scale: float, mask: Mask, blo
 @functools.cache
 def failure(name: str, problem: Problem) -> str | None:
     check = functools.partial(selfcheck.failure, functools.partial(run_kernel, name), problem)
-    with torch.autocast(problem.device.type, enabled=False):
+    with torch.autocast(problem.device.type, enabled=False), devices.HOST:
+        if name == "cudnn":  # It takes only whole chunks.
+            return check(queries=128, keys=416)
         # With few queries and many keys, Triton splits the keys and a second kernel merges the results.
         return check() or (check(queries=8, keys=2080) if name == "triton" else None)
 

@@ -1,8 +1,10 @@
 """Dense causal attention on library kernels that also return the log-sum-exp."""
 
 import functools
+import importlib
 import importlib.util
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from . import devices
 from .merge import Partial, merge, nothing
+from .pieces import SEGMENT
 
 # (q, k, v, scale, causal). Libraries disagree on where the diagonal lies, so `causal` is only asked of squares.
 Kernel = Callable[[Tensor, Tensor, Tensor, float, bool], Partial]
@@ -30,11 +33,31 @@ def flash_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> P
     return out, lse
 
 
+def _is_power_of_two(number: int) -> bool:
+    return number.bit_count() == 1
+
+
 def cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Partial:
-    if min(q.shape[2], k.shape[2]) < 64:  # A sliver beside a long chunk. cuDNN refuses some, such as a single key.
+    """cuDNN builds a plan for each new shape and stride, which is slow. So it gets contiguous blocks of keys in two
+    lengths, and what is left goes to the flash kernel."""
+    queries, keys = q.shape[2], k.shape[2]
+    if queries < 64 or not _is_power_of_two(queries):
         return flash_sdpa(q, k, v, scale, causal)
-    out, lse, *_ = torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, is_causal=causal, scale=scale)
-    return out, lse.reshape(out.shape[:-1])
+
+    def parts(q: Tensor) -> Iterator[Partial]:
+        at = 0
+        for size in (max(SEGMENT, queries), queries):
+            while at + size <= keys:
+                own_k, own_v = (x[:, :, at : at + size].contiguous() for x in (k, v))
+                out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
+                    q, own_k, own_v, None, True, is_causal=causal, scale=scale
+                )
+                yield out, lse.reshape(out.shape[:-1])
+                at += size
+        if at < keys:
+            yield flash_sdpa(q, k[:, :, at:], v[:, :, at:], scale, False)
+
+    return merge(parts(q.contiguous()))
 
 
 def efficient_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Partial:
@@ -75,8 +98,20 @@ def installed(package: str) -> bool:
         return False
 
 
+@functools.cache
+def has_flash_attn_2() -> bool:
+    """FlashAttention-4 installs a package of the same name, without these functions."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            package = importlib.import_module("flash_attn")
+    except ImportError:
+        return False
+    return hasattr(package, "flash_attn_func") and getattr(package, "__version__", "2").startswith("2")
+
+
 def candidates(q: Tensor, value_width: int) -> list[str]:
-    """The libraries that take this problem, fastest first."""
+    """The libraries that take this problem, fastest first. PyTorch's switches for its own kernels are honoured."""
     if q.device.type == "cpu":
         return ["cpu-sdpa"]
     width, arch = q.shape[-1], devices.architecture(q.device)
@@ -84,12 +119,16 @@ def candidates(q: Tensor, value_width: int) -> list[str]:
         return []
     generation = int(arch[3:]) if arch.startswith("sm_") else 80
     if generation < 80 or q.element_size() == 4:
-        return [] if q.dtype == torch.bfloat16 else ["efficient-sdpa"]
-    # cuDNN leads from Hopper on, but builds a plan for every new shape, which only a long chunk repays.
-    names = ["cudnn"] if generation >= 90 and width <= 128 and q.shape[2] >= 1024 else []
-    if installed("flash_attn") and not devices.is_fake(q):
-        names.append("flash-attn")
-    return [*names, "sdpa"]
+        return ["efficient-sdpa"] * (q.dtype != torch.bfloat16 and torch.backends.cuda.mem_efficient_sdp_enabled())
+    flash = torch.backends.cuda.flash_sdp_enabled()
+    # cuDNN leads on Hopper, and is reported slower on Blackwell. Only whole, long chunks repay its plans.
+    suits_cudnn = generation == 90 and width <= 128 and q.shape[2] >= 1024 and _is_power_of_two(q.shape[2])
+    offered = {
+        "cudnn": suits_cudnn and flash and torch.backends.cuda.cudnn_sdp_enabled(),
+        "flash-attn": not devices.is_fake(q) and has_flash_attn_2(),
+        "sdpa": flash,
+    }
+    return [name for name, usable in offered.items() if usable]
 
 
 def _unmasked(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Partial:

@@ -63,6 +63,13 @@ class Packed:
         )
 
 
+def without_padding(x: Tensor, valid: Tensor, group: int) -> Tensor:
+    """`x` with its padding replaced by the least real value of its group, so that it has no say in the range."""
+    real, groups = valid.unflatten(1, (-1, group))[:, None, :, :, None], x.unflatten(2, (-1, group))
+    least = groups.masked_fill(~real, torch.inf).amin(3, keepdim=True).nan_to_num(posinf=0.0)
+    return torch.where(real, groups, least).flatten(2, 3)
+
+
 def pack(x: Tensor, bits: int, group: int, per_channel: bool) -> Packed:
     """Round `x`. With `per_channel`, `group` must divide the number of tokens."""
     tokens, width = x.shape[2:]

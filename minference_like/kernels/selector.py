@@ -79,7 +79,8 @@ def _compare(problem: Problem) -> str | None:
 @functools.cache
 def failure(problem: Problem) -> str | None:
     """Why the Triton kernels cannot be trusted with this kind of problem, or None if they can."""
-    return selfcheck.verdict(functools.partial(_compare, problem))
+    with devices.HOST:  # Whatever the caller's default device is.
+        return selfcheck.verdict(functools.partial(_compare, problem))
 
 
 def steps_for(engine: Engine, problem: Problem, needs_fp8: bool) -> tuple[ModuleType, bool]:

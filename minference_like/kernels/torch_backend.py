@@ -16,6 +16,8 @@ from .merge import Partial, merge, nothing, wide
 
 HIDDEN = -1e30  # The bias of a hidden key. It is finite, so that a row of them shows in the log-sum-exp.
 _SCORES = 2**24  # Scores held at once.
+# Elsewhere index_select may first copy its input, and a view of overlapping spans is 64 times the size of the keys.
+_READS_VIEWS = ("cpu", "cuda")
 _GATHERED = {"cpu": 2**17}  # Key elements gathered at once: on a CPU, few enough to stay in its cache.
 _TASK_ROWS = {"cpu": 2**11}  # Rows of queries, over all heads of a list, that one task takes.
 
@@ -99,11 +101,13 @@ class _Walk:
 
     def _gather(self, starts: Tensor, span: int) -> list[Tensor]:
         """The keys and values of the spans at `starts` [blocks, entries], as [blocks, 1, entries * span, width]."""
-        gathered = []
+        gathered, rows = [], len(starts)
+        if span > 1 and self.k.device.type not in _READS_VIEWS:
+            starts, span = starts[..., None] + torch.arange(span, dtype=starts.dtype, device=starts.device), 1
         for x, buffer in zip(self.spans(span), self.buffers, strict=True):
             buffer.resize_(starts.numel(), span, x.shape[-1])
             torch.index_select(x, 0, starts.flatten(), out=buffer)
-            gathered.append(buffer.view(len(starts), 1, -1, x.shape[-1]))
+            gathered.append(buffer.view(rows, 1, -1, x.shape[-1]))
         return gathered
 
     def _whole(self, blocks: Tensor, starts: Tensor, span: int, ragged: bool) -> Partial:

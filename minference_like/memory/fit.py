@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..caches import Policy
+from ..caches.segments import pinned_over_held
+from ..kernels import pinned
 from ..kernels.masks import END
 from ..kernels.pieces import SEGMENT
 from .shape import KEPT_EXPANDED, LayerShape, Shape
@@ -28,6 +30,7 @@ class Job:
     selects: bool = False
     chunk_size: int | None = None
     copies_keys: bool = False  # The pattern keeps the current layer's keys in FP8 too, where the device has it.
+    keeps_windows: bool = False  # Sliding layers keep their earlier window too, to go back to if the call fails.
 
 
 @dataclass(frozen=True)
@@ -93,8 +96,8 @@ class _Search:
         """A layer's keys and values while the prompt is being written to them, beyond their final size."""
         job, policy, keys = self.job, layer.policy(self.policy), self.job.past + self.job.tokens
         tokens = 0
-        if layer.window < keys and not (job.past or layer.shared or policy.rounds):
-            tokens = min(job.tokens, 2 * layer.window + chunk // job.batch)  # It slides after every chunk.
+        if layer.window < keys and not (layer.shared or policy.rounds):
+            tokens = min(keys, 2 * layer.window + chunk // job.batch)  # It slides after every chunk.
         elif offloads or policy.rounds or policy.evicts or not job.keeps_cache or layer.window < keys:
             tokens = min(stage, job.tokens)
         elif job.past:
@@ -126,9 +129,18 @@ class _Search:
         total += tokens * ((2 * shape.rotary + shape.per_layer_inputs) * size + 16)
         total += job.batch * shape.vocabulary * (size + 8) + sum(layer.up_projection_bytes for layer in layers)
         total += self.states * bool(job.past)  # Their snapshot, to go back to if the call fails.
+        sliding = (layer for layer in layers if job.keeps_windows and layer.window < keys + job.future)
+        total += job.batch * sum(min(job.past, x.window) * x.geometry.token_bytes * x.stores_kv for x in sliding)
         indexed = (layer for layer in layers if layer.stores_kv and layer.lossy and self.policy.skims)
         total += job.batch * sum(self.policy.index_bytes(layer.geometry, keys + job.future) for layer in indexed)
         return total + (min(chunk, tokens) * shape.hidden * size if hidden_on_host else self.hidden)
+
+    def _rounding(self, index: int, stage: int) -> int:
+        """What pinning adds to a layer on the host."""
+        layer, job = self.shape.layers[index], self.job
+        tokens = min(job.past or job.tokens, stage, layer.window)
+        size = min(self.sizes[index], job.batch * (job.past or job.tokens) * layer.geometry.token_bytes)
+        return int(size * (pinned_over_held(layer.geometry, job.batch, tokens) - 1))
 
     def placement(self, chunk: int, hidden_on_host: bool, stage: int, offloads: bool) -> Placement:
         device, job, sizes = self.device, self.job, list(self.sizes.values())
@@ -139,7 +151,8 @@ class _Search:
             while resident < len(sizes) - 1 and (free := free - sizes[resident]) >= 0:
                 resident += 1
         on_card, on_host = sum(sizes[:resident]) + self.states, sum(sizes[resident:])
-        host = on_host + hidden_on_host * self.hidden
+        host = on_host + hidden_on_host * (pinned.block_if_snug(self.hidden) or self.hidden)
+        host += 0 if device.is_host else sum(self._rounding(index, stage) for index in list(self.sizes)[resident:])
         if not job.keeps_cache and stage < job.tokens:
             host += job.tokens * job.batch * max(layer.geometry.token_bytes for layer in self.layers)
         # Rotary tables are made in fp32, before the first layer has a cache.

@@ -16,6 +16,7 @@ class Limits:
     every: int | None  # For each device that computes.
     cards: dict[int, int]
     host: int | None
+    one_pool: bool = False  # The GPU shares the host's memory.
 
     @classmethod
     def parse(cls, max_memory: MaxMemory) -> "Limits":
@@ -32,7 +33,7 @@ class Limits:
                 raise OptionError(
                     f"max_memory has the key {key!r}. Use GPU numbers and 'cpu', as in {{0: '76GiB', 'cpu': '100GiB'}}."
                 )
-        return cls(None, cards, host)
+        return cls(None, cards, host, "mps" in map(str, max_memory))
 
     def of(self, device: torch.device) -> int | None:
         return self.every or (self.host if device.type == "cpu" else self.cards.get(device.index or 0))

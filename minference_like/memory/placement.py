@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from ..caches import Policy, segments
 from ..caches.state import CacheState
+from ..caches.store import Store
 from ..errors import DoesNotFitError, warn
 from ..kernels import devices, pinned
+from ..utils.checkpoints import stored_parts
 from . import advice, usage
-from .fit import UNLIMITED, Device, Job, Placement, fit_all
+from .fit import UNLIMITED, Device, Job, Placement, fit_all, longest
 from .limits import Limits
 from .shape import Shape
 
@@ -27,17 +29,10 @@ def device_of(module: nn.Module) -> torch.device:
     return next(chain(module.parameters(), module.buffers())).device
 
 
-def _stored_bytes(tensor: Any) -> int:
-    if hasattr(tensor, "__tensor_flatten__"):  # Quantised or sharded: count what it really holds.
-        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        return sum(_stored_bytes(part) for part in inner if isinstance(part, Tensor))
-    return int(tensor.numel() * tensor.element_size())
-
-
 def weight_bytes(model: nn.Module) -> Counter[torch.device]:
     sizes: Counter[torch.device] = Counter()
     for tensor in chain(model.parameters(), model.buffers()):
-        sizes[tensor.device] += _stored_bytes(tensor)
+        sizes[tensor.device] += sum(x.numel() * x.element_size() for x in stored_parts(tensor))
     return sizes
 
 
@@ -108,7 +103,7 @@ class Placer:
         for device in dict.fromkeys(places):
             own, spills = tuple(index for index, x in enumerate(places) if x == device), usage.can_spill(device)
             stores = [state.attention[index].store for index in own if index in state.attention]
-            cached = sum(x.held_bytes(False) + (device.type == "cpu") * x.held_bytes(True) for x in stores)
+            cached = sum(x.held_bytes(False) + (not spills) * x.held_bytes(True) for x in stores)
             # accelerate brings a layer that rests elsewhere to the device while it computes.
             visiting = max((x.total() - x[device] for x in (weight_bytes(layers[i]) for i in own if hooked)), default=0)
             limit = self._limit(limits, device, weights[device] + cached, fake)
@@ -117,6 +112,25 @@ class Placer:
         if limits.host is not None:
             return found, limits.host - weights[devices.HOST] - self._lent_bytes(devices.HOST)
         return found, UNLIMITED if fake else usage.free_host_bytes() + pinned.MEMORY.idle_bytes + state.held_bytes(True)
+
+    def _move(self, store: Store, on_host: bool) -> None:
+        try:
+            store.move(on_host)
+        except (RuntimeError, MemoryError) as error:
+            if on_host or not usage.is_out_of_memory(error):
+                raise
+            if not self._warned:
+                self._warned = True
+                warn(
+                    "Ran out of memory while a cache layer returned to the GPU. It stays on the host, which makes "
+                    "decoding slower. Free the GPU of other work, or set max_memory to what is free."
+                )
+
+    def longest(
+        self, model: nn.Module, layers: list[nn.Module], shape: Shape, policy: Policy, limits: Limits, job: Job
+    ) -> int:
+        """The most tokens that fit in place of the job's, on an empty cache."""
+        return longest(shape, policy, job, *self._room(model, layers, limits, CacheState(), shape.can_move_hidden))
 
     def arrange(
         self, model: nn.Module, layers: list[nn.Module], shape: Shape, policy: Policy, limits: Limits, job: Job,
@@ -142,7 +156,7 @@ class Placer:
             warn(advice.about_spilling(shape, job, room, host, placements))
         stages = {index: p.stage for p, device in zip(placements, room, strict=True) for index in device.layers}
         for index in sorted(state.attention, key=lambda index: index not in spilled):  # Make room before filling it.
-            state.attention[index].store.move(index in spilled)
+            self._move(state.attention[index].store, index in spilled)
             state.attention[index].store.keep_exact(stages[index])
         state.chunk_size = placements[0].chunk_size
         state.planned_for = job.batch, 0 if is_prompt else job.past + job.tokens + job.future

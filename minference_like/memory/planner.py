@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..caches import Policy
 from ..errors import OptionError
@@ -15,7 +14,7 @@ from ..loading import load_config, meta_model
 from ..patches.api import make_options
 from ..patches.inspection import inspect_model
 from ..patches.sizes import shape_of
-from ..patches.spec import ModelSpec
+from ..patches.spec import context_window
 from ..patterns import Dense
 from ..utils.presets import SHAPES, preset_config
 from ..utils.settings import check_choice, check_int
@@ -24,9 +23,10 @@ from ..utils.units import parse_tokens, show_bytes
 from . import advice, usage
 from .fit import DECODE_AHEAD, UNLIMITED, Device, Job, cache_bytes, fit_all, longest
 from .limits import Limits, MaxMemory
+from .weights import BITS, count_weights
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_WEIGHT_BITS = {"int4": 4.25, "int8": 8.25}  # With their scales.
+_ONE_POOL = "shared memory"  # The name of a GPU whose memory is the host's, as on a Mac.
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,45 +73,22 @@ def config_of(config_or_name: Any) -> Any:
     return preset_config(str(config)) if config in SHAPES and not os.path.exists(config) else load_config(config)
 
 
-def _weights(config: Any, spec: ModelSpec, itemsize: int, weights: str | None) -> tuple[int, list[int], int, bool]:
-    """Bytes of the embedding, of each layer and of the rest, and whether the head shares the embedding."""
-    given = getattr(config, "quantization_config", None)
-    bits = _WEIGHT_BITS.get(weights or "", 8 * itemsize)
-    if given and weights is None:
-        given = given if isinstance(given, dict) else given.to_dict()
-        named = (
-            4
-            if given.get("load_in_4bit")
-            else 8
-            if given.get("load_in_8bit") or given.get("quant_method") == "fp8"
-            else None
-        )
-        if not (stated := given.get("bits") or named):
-            raise OptionError(
-                "The config's quantization_config does not state its bits. Pass weights='int4' or 'int8'."
-            )
-        bits = stated + 0.25
-
-    def count(module: nn.Module) -> int:
-        return sum(x.numel() for x in module.parameters())
-
-    table, layers, head = spec.embedding, spec.modules, spec.top.get_output_embeddings()
-    rest = count(spec.top) - count(table) - sum(map(count, layers))
-    return (
-        count(table) * itemsize,
-        [int(count(layer) * bits / 8) for layer in layers],
-        rest * itemsize,
-        head is not None and head.weight is table.weight,
-    )
-
-
 def _limits(limits: Limits) -> tuple[dict[str, int], int]:
     """Of the devices that compute, and of the host. For a GPU that the caller describes, its host is unknown too."""
+    if limits.one_pool:
+        return {_ONE_POOL: limits.cards[0]}, limits.cards[0]
     if limits.cards or limits.every:
         cards = limits.cards or {0: limits.every or 0}
         return {f"card {index}": size for index, size in sorted(cards.items())}, limits.host or UNLIMITED
     device, host = devices.default_device(), limits.host or usage.free_host_bytes()
-    return {"cpu": host} if device.type == "cpu" else {"card 0": usage.free_bytes(device) or UNLIMITED}, host
+    if device.type == "cpu":
+        return {"cpu": host}, host
+    free = usage.free_bytes(device) or UNLIMITED
+    return ({"card 0": free}, host) if usage.can_spill(device) else ({_ONE_POOL: min(free, host)}, min(free, host))
+
+
+def _is_host(limits: dict[str, int]) -> bool:
+    return "cpu" in limits or _ONE_POOL in limits
 
 
 def _spread(limits: dict[str, int], first: int, layers: list[int], last: int, tensor_parallel: bool) -> list[Device]:
@@ -127,7 +104,7 @@ def _spread(limits: dict[str, int], first: int, layers: list[int], last: int, te
             size,
             sum(layers[a:b]) + first * (i == 0) + last * (i == len(sizes) - 1),
             tuple(range(a, b)),
-            "cpu" in limits,
+            _is_host(limits),
             len(sizes) == 1,
         )
         for i, (size, a, b) in enumerate(zip(sizes, cuts, cuts[1:], strict=False))
@@ -158,11 +135,11 @@ def plan(
     Args:
         config_or_name: A config, a model, a folder, a Hub id or one of the built-in shapes.
         tokens: The prompt's length, such as 131072 or "1M".
-        max_memory: As for `patch`. Several GPUs take whole layers each.
+        max_memory: As for `patch`. Several GPUs take whole layers each, and `{"mps": size}` is a Mac's one pool.
         batch_size: Rows in the call. `num_beams` multiplies them.
         max_new_tokens: How far the cache will grow after the prompt.
         dtype: By default the config's, else bfloat16.
-        weights: "int4" or "int8" for quantised layers.
+        weights: "int4" or "int8" for layers quantised by bitsandbytes.
         tensor_parallel: Each GPU takes a share of every layer.
 
     The other options are those of `patch`.
@@ -178,17 +155,17 @@ def plan(
     check_int("batch_size", batch_size, 1)
     check_int("num_beams", num_beams, 1)
     check_int("max_new_tokens", max_new_tokens, 0)
-    check_choice("weights", weights, (None, *_WEIGHT_BITS))
+    check_choice("weights", weights, (None, *BITS))
     config = config_of(config_or_name)
     spec = inspect_model(meta_model(config))
     name = str(dtype or config.dtype or "bfloat16").removeprefix("torch.")
     check_choice("dtype", name, _DTYPES)
     limits, host = _limits(options.limits)
     shape = shape_of(spec, _DTYPES[name].itemsize, len(limits) if tensor_parallel else 1)
-    table, layers, rest, tied = _weights(config, spec, shape.itemsize, weights)
+    table, layers, rest, tied, plain_experts = count_weights(config, spec, shape.itemsize, weights)
     if cpu_embedding and tied:
         raise OptionError("cpu_embedding=True saves nothing here: the head shares the embedding table. Leave it out.")
-    moved = table if cpu_embedding and "cpu" not in limits else 0
+    moved = table if cpu_embedding and not _is_host(limits) else 0
     cards, policy = _spread(limits, table - moved, layers, rest, tensor_parallel), options.policy
 
     job = Job(
@@ -214,6 +191,11 @@ def plan(
         note = advice.about_not_fitting(shape, policy, job, cards, host - moved, prefill)
     elif per_token and not policy.offload:
         note = advice.about_spilling(shape, job, cards, host - moved, decode)
+    notes = [note] * bool(note)
+    if count > (window := context_window(spec.config) or count):
+        notes.append(f"The model's window is {window:,} tokens. A longer prompt runs, but answers may be poor.")
+    if plain_experts:
+        notes.append(f"bitsandbytes does not quantise this model's experts, which take {show_bytes(plain_experts)}.")
     copies = len(cards) if tensor_parallel else 1
     cache = copies * cache_bytes(shape, policy, job)
     whole = shape_of(spec, shape.itemsize)
@@ -233,6 +215,6 @@ def plan(
         prefill[0].chunk_size,
         {name: (peak, limits[name]) for name, peak in zip(limits, peaks, strict=True)},
         host,
-        note,
+        " ".join(notes),
         prefill[0].hidden_on_host,
     )

@@ -16,8 +16,10 @@ _CGROUPS = (  # limit, usage, statistics and the name of the reclaimable page ca
 
 
 def can_spill(device: torch.device) -> bool:
-    """Whether there is a host beside the device, to move tensors to."""
-    return device.type != "cpu"
+    """Whether the host has memory of its own to move tensors to. A Mac's GPU, or a Jetson's, shares the host's."""
+    if device.type == "cuda" and is_real_card(device):
+        return not torch.cuda.get_device_properties(device).is_integrated
+    return device.type not in ("cpu", "mps")
 
 
 def release(device: torch.device) -> None:

@@ -43,10 +43,13 @@ def stores_alike(a: Policy, b: Policy) -> bool:
     return essence(a) == essence(b)
 
 
-def _converted(old: Any, blank: Any, policy: Policy, spec: LayerSpec) -> CacheLayer:
+def _converted(old: Any, blank: Any, policy: Policy, spec: LayerSpec, layers: int) -> CacheLayer:
     """`old` is the cache's layer, if it has one, and `blank` the one that a new cache would have."""
+    length = 0 if old is None else old.get_seq_length()
+    evicts = policy.would_evict(length, layers)
     if isinstance(old, CacheLayer):
-        if stores_alike(old.store.policy, policy):
+        exact = not (old.store.policy.rounds or old.evicted_at or policy.rounds or evicts)
+        if stores_alike(old.store.policy, policy) or (exact and old.store.length):
             old.store.place_by(policy)
             old.window = old.window if old.store.length else spec.window
             return old
@@ -60,23 +63,25 @@ def _converted(old: Any, blank: Any, policy: Policy, spec: LayerSpec) -> CacheLa
         layer = HybridLayer(old if isinstance(old, LinearAttentionLayer) else blank, policy, spec.window, spec.latent)
     if getattr(old, "record_past", False):
         CacheLayer.activate_past_recording(layer)
-    if old is not None and old.get_seq_length():
-        if policy.evicts:
+    if length:
+        if evicts:
             raise UnsupportedCallError(
-                "An evicting cache cannot take over a stock model's cache. Start from an empty one."
+                "An evicting cache chooses its tokens while it reads the first prompt, so it cannot take over a stock "
+                "model's cache that is past its budget. Start from an empty one."
             )
-        layer.take_over(old.keys, old.values, old.get_seq_length())
+        layer.store.move(on_host=policy.offload)
+        device = old.device if policy.offload and old.keys.is_cpu else old.keys.device  # Stock may have offloaded it.
+        layer.take_over(old.keys.to(device), old.values.to(device), length)
     return layer
 
 
 def _check(cache: Any, spec: ModelSpec, count: int) -> None:
-    plain = isinstance(cache, Cache) and type(cache).update is Cache.update and not cache.offloading
+    plain = isinstance(cache, Cache) and type(cache).update is Cache.update
     pairs = list(zip(cache.layers, spec.layers, strict=False)) if plain else []
     if not plain or any(layer.stores_kv and type(old) not in _CONVERTIBLE for old, layer in pairs):
         raise UnsupportedCallError(
-            "A patched model keeps its own cache inside a plain DynamicCache, and cannot "
-            f"use this {type(cache).__name__}. "
-            "Pass no cache and no cache_implementation; to offload or quantise it, patch with kv='offload' or 'int8'."
+            f"A patched model keeps its own cache inside a plain DynamicCache, and cannot use this "
+            f"{type(cache).__name__}. Pass DynamicCache() or no cache; to quantise it, patch with kv='int8' or 'int4'."
         )
     # A cache that was made without a config ends at the last layer that has written to it.
     if cache.layers and not max(spec.last_readers) < len(cache.layers) <= count:
@@ -93,8 +98,12 @@ def _check(cache: Any, spec: ModelSpec, count: int) -> None:
 
 def adopt(cache: Any, spec: ModelSpec, policy: Policy) -> CacheState:
     """Layers that store keys and values become ours. All others stay Transformers' own."""
-    if isinstance(cache, Cache) and (state := CacheState.of(cache)).adopted == (cache.layers, policy, spec.layout):
-        return state
+    if isinstance(cache, Cache):
+        state = CacheState.of(cache)
+        if (state.offloads or cache.offloading) and not policy.offload:
+            policy = replace(policy, offload=True)
+        if state.adopted == (cache.layers, policy, spec.layout):
+            return state
     uniform = all(layer.stores_kv and not layer.recurrent for layer in spec.layers)
     blanks = [None] * len(spec.layers) if uniform else DynamicCache(config=spec.config).layers
     _check(cache, spec, len(blanks))
@@ -102,7 +111,8 @@ def adopt(cache: Any, spec: ModelSpec, policy: Policy) -> CacheState:
     for layer, blank in zip(spec.layers, blanks, strict=False):
         old = cache.layers[layer.index] if layer.index < len(cache.layers) else None
         if layer.stores_kv:
-            layers.append(_converted(old, blank, policy if layer.index in spec.lossy_layers else policy.exact(), layer))
+            own = policy if layer.index in spec.lossy_layers else policy.exact()
+            layers.append(_converted(old, blank, own, layer, len(spec.layers)))
         else:
             layers.append(old if type(old) is type(blank) else blank)
     if hasattr(cache, "linear_cache"):

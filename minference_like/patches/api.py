@@ -9,6 +9,7 @@ from torch import nn
 
 from ..caches import CACHES
 from ..errors import OptionError, UnsupportedCallError
+from ..kernels import devices
 from ..kernels.engine import BACKENDS, Engine
 from ..memory import usage
 from ..memory.limits import Limits, MaxMemory
@@ -93,17 +94,18 @@ def apply(model: Model, options: Options) -> Model:
     spec, old = inspect_model(model), find_patch(model)
     _check_options(spec, options)
     new = Patch(spec, options)
-    if old is not None:
-        remove(old)
     try:
+        if old is not None:
+            remove(old)
         if old is not None and old.spec.describes_same_model(spec):
-            new.spec = old.spec
+            new = Patch(old.spec, options)
         elif needs_proof(spec):
-            new.spec = prove(spec)
+            new = Patch(prove(spec), options)
         install(new)
     except BaseException:
         remove(new)
         if old is not None:
+            remove(old)
             install(old)
         raise
     return model
@@ -111,13 +113,15 @@ def apply(model: Model, options: Options) -> Model:
 
 @contextlib.contextmanager
 def patched_for_a_while(model: nn.Module, options: Options) -> Iterator[None]:
-    """Afterwards the model is stock again, or has its earlier options."""
+    """Afterwards the model is stock again, or has its earlier options and report."""
     earlier = find_patch(model)
     apply(model, options)
     try:
         yield
     finally:
-        unpatch(model) if earlier is None else apply(model, earlier.options)
+        if (current := find_patch(model)) is not None:
+            remove(current)
+        usage.release_pinned(devices.HOST) if earlier is None else install(earlier)
 
 
 def patch(

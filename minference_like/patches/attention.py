@@ -76,7 +76,7 @@ def _attend(step: Step, queries: Queries, k: Tensor, v: Tensor) -> Tensor:
     if is_decoding:
         out = decode.attend(step, queries)
     else:
-        if kv.store.policy.evicts and step.layer.stores_kv and not call.metadata.past:
+        if call.evicts and kv.store.policy.evicts and step.layer.stores_kv:
             eviction.watch(step, queries)
         out = with_sinks(images.look_ahead(step, queries, rows.attend_rows(step, queries)), queries.sinks)
     return latent.project_output(step, out.to(k.dtype)) if step.layer.latent else out

@@ -33,18 +33,25 @@ class Call:
     patch: Patch
     cache: Any  # The caller's, or one that lasts for this call alone.
     state: CacheState
-    before: Checkpoint
     metadata: AttentionMetadata
     engine: Engine
     is_prompt: bool
     keeps_cache: bool
     keywords: frozenset[str]  # The caller's. Those that a model does not know reach attention through `**kwargs`.
+    evicts: bool  # It is a first prompt, and past the budget of an evicting cache.
+    before: Checkpoint = field(init=False)
     prefill: Prefill | None = None  # None in a decoding step that needs no chunks.
     memos: "dict[int, LayerMemo]" = field(default_factory=dict)  # By layer, until its cache is finished.
     tally: Tally = field(default_factory=lambda: Tally(samples=True))
     checksums: list[tuple[int, Tensor]] = field(
         default_factory=list
     )  # Layers' indices, and sums of their fp16 outputs.
+
+    @property
+    def opens(self) -> bool:
+        """Whether it is a prompt, or the first call of a generation."""
+        generation = self.state.generation
+        return self.is_prompt or (generation is not None and generation.prompt_length is None)
 
 
 # The model's own forward calls its embedding, norms and layers with arguments of its choice, so their wrappers can

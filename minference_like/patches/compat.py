@@ -16,6 +16,14 @@ def cache_argument(module: nn.Module) -> str:
     return next((name for name in _CACHE_NAMES if name in parameters), CACHE)
 
 
+def find_cache(kwargs: dict[str, Any]) -> Any:
+    """The cache among a call's keywords, under any of its names."""
+    for name in _CACHE_NAMES:
+        if (cache := kwargs.get(name)) is not None:
+            return cache
+    return None
+
+
 def take_cache(kwargs: dict[str, Any]) -> Any:
     """Remove the cache from a call's keywords, under any of its names."""
     found = None

@@ -8,20 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..caches.state import CacheState
-from ..errors import DoesNotFitError, InputError, NumericsError
+from ..caches.state import CacheState, Transaction
+from ..errors import DoesNotFitError, NumericsError
 from ..kernels import devices
 from ..kernels.engine import Engine
+from ..kernels.masks import END
 from ..memory import usage
 from ..memory.fit import DECODE_AHEAD, Job
 from ..memory.placement import Arrangement
+from ..memory.shape import Shape
 from ..patterns import Dense
 from . import images, refusals
 from .adoption import adopt, new_cache
 from .call import CURRENT, PLACEHOLDER, Call
-from .compat import CACHE, take_cache
+from .compat import CACHE, find_cache, take_cache
 from .hooks import forward_hooks
-from .metadata import AttentionMetadata
+from .metadata import AttentionMetadata, padding_mask
 from .prefill import Prefill
 from .progress import prefill_bar
 from .reports import Report
@@ -33,25 +35,34 @@ from .undo import by_keyword
 
 def _hidden_is_watched(spec: ModelSpec) -> bool:
     """Whether a hook could keep hidden states that we would write over."""
-    around = [spec.embedding, *(module for module, _ in spec.tokenwise if module is not spec.decoder), *spec.modules]
+    around = [spec.embedding, *spec.tokenwise, *spec.modules]
     around += [x for layer in spec.modules for x in layer.children() if "Norm" in type(x).__name__]
     # Transformers leaves its own hooks in place; they keep nothing unless hidden states are asked for.
     return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in forward_hooks(around))
 
 
+def _shape(spec: ModelSpec, may_move_hidden: bool) -> Shape:
+    shape = shape_of(spec, spec.decoder.dtype.itemsize, spec.shards)
+    # A classification head would meet hidden states on the host. A language model's head fetches them.
+    fetched = spec.head is not None or spec.top is spec.decoder
+    return replace(shape, can_move_hidden=shape.can_move_hidden and fetched and may_move_hidden)
+
+
 def arrange(patch: Patch, state: CacheState, job: Job, is_prompt: bool, text_only: bool = True) -> Arrangement:
     """Plan a job on the live devices, and move the cache to match."""
-    spec = patch.spec
-    shape = shape_of(spec, spec.decoder.dtype.itemsize, spec.shards)
-    # A classification head would meet hidden states on the host, and a recurrent layer's count of earlier tokens would
-    # meet positions there. A language model's head fetches them.
-    fetched = spec.head is not None or spec.top is spec.decoder
-    movable = shape.can_move_hidden and fetched and text_only and not (job.past and state.recurrent)
-    options = patch.options
+    spec, limits = patch.spec, patch.options.limits
+    # A recurrent layer's count of earlier tokens would meet positions on the host.
+    shape = _shape(spec, text_only and not (job.past and state.recurrent))
     return patch.placer.arrange(
-        spec.top, spec.modules, replace(shape, can_move_hidden=movable), options.policy, options.limits, job, state,
-        is_prompt=is_prompt, shards=spec.shards,
-    )  # fmt: skip
+        spec.top, spec.modules, shape, state.policy, limits, job, state, is_prompt=is_prompt, shards=spec.shards
+    )
+
+
+def longest_prompt(patch: Patch) -> int:
+    """The most tokens that a first prompt could have in the memory that is free now."""
+    spec, options = patch.spec, patch.options
+    job = Job(1, chunk_size=options.chunk_size)
+    return patch.placer.longest(spec.top, spec.modules, _shape(spec, True), options.policy, options.limits, job)
 
 
 def _plan(call: Call, kwargs: dict[str, Any]) -> Prefill | None:
@@ -77,10 +88,10 @@ def _plan(call: Call, kwargs: dict[str, Any]) -> Prefill | None:
         hidden_copies=copies,
         selects=call.is_prompt and not isinstance(options.pattern, Dense),
         copies_keys=options.pattern.copies_keys(metadata.length),
+        keeps_windows=bool(state.undo.length if state.undo else metadata.past and call.opens),
         chunk_size=min(filter(None, sizes), default=None),
     )
     plan = arrange(patch, state, job, call.is_prompt, text_only=not borrowed)
-    patch.head_device = plan.devices[0] if plan.hidden_on_host else None
     if not call.is_prompt and size <= plan.chunk_size:
         return None
     return Prefill(
@@ -93,33 +104,40 @@ def _begin(patch: Patch, kwargs: dict[str, Any]) -> Call:
     batch, tokens = refusals.prompt_size(kwargs)
     refusals.check_call(patch, kwargs)
     spec, cache = patch.spec, take_cache(kwargs)
-    keeps_cache = cache is not None or refusals.asked_for("use_cache", kwargs, spec.config)
+    keeps_cache = cache is not None
     cache = new_cache(spec) if cache is None else cache
     state = adopt(cache, spec, patch.options.policy)
-    past, generation = state.length, state.generation
-    if past and (held := next(iter(state.attention.values())).store.rows) not in (0, batch):
-        raise InputError(
-            f"The cache has {held} rows and the call {batch}. "
-            "Pass as many rows, or widen the cache with cache.batch_repeat_interleave(n)."
-        )
+    state.check(batch)
+    past, generation, policy = state.length, state.generation, patch.options.policy
     is_prompt = not past or (tokens > 1 and not (generation and generation.prompt_length))
-    metadata = AttentionMetadata.read(kwargs.get("attention_mask"), batch, past, tokens)
+    metadata = AttentionMetadata.read(
+        padding_mask(spec, kwargs.get("attention_mask"), batch, past, tokens), batch, past, tokens
+    )
     metadata.images = images.spans(spec, kwargs, past, past + tokens)
     call = Call(
         patch=patch,
         cache=cache,
         state=state,
-        before=state.checkpoint(),
         metadata=metadata,
         engine=Engine(patch.options.backend),
         is_prompt=is_prompt,
         keeps_cache=keeps_cache,
         keywords=frozenset(kwargs),
+        evicts=not past and keeps_cache and policy.would_evict(max(metadata.counts), len(spec.layers)),
     )
-    call.prefill = _plan(call, kwargs)
     refusals.check_run(call, kwargs)
     if is_prompt:
         refusals.warn_about_positions(call)
+    if policy.rounds:
+        for layer in state.attention.values():
+            layer.store.note_padding(metadata.valid)
+    call.prefill = _plan(call, kwargs)
+    if call.prefill is not None:
+        refusals.check_chunks(call.prefill, spec, kwargs)
+    future = generation.tokens_to_come(metadata.length) if generation else 0
+    # A single decoding step lets nothing leave a sliding window.
+    call.before = state.begin(0 if not call.opens else END if future is None else metadata.length + future)
+    if is_prompt:
         for layer in state.attention.values():
             layer.up_projection = None  # An adapter may have been switched since the last turn.
     if generation:
@@ -169,16 +187,11 @@ def _run(original: Callable[..., Any], call: Call, kwargs: dict[str, Any]) -> An
             output = original(**kwargs)
         if call.checksums:
             _check_range(call)
-    except BaseException as error:
-        call.state.roll_back(call.before)
-        if isinstance(error, KeyboardInterrupt | DoesNotFitError):
-            error.with_traceback(None)  # A notebook keeps the last traceback, and with it every tensor of the call.
+    except (KeyboardInterrupt, DoesNotFitError) as error:
+        error.with_traceback(None)  # A notebook keeps the last traceback, and with it every tensor of the call.
         raise
     finally:
         CURRENT.reset(token)
-    for layer in call.state.attention.values():
-        if layer.is_sliding:
-            layer.slide()
     return output
 
 
@@ -186,6 +199,14 @@ def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: An
     if not patch.active:
         return original(*args, **kwargs)
     kwargs = by_keyword(original, args, kwargs)
+    if find_cache(kwargs) is None and refusals.asked_for("use_cache", kwargs, patch.spec.config):
+        take_cache(kwargs)
+        kwargs[CACHE] = new_cache(patch.spec)
+    with Transaction(find_cache(kwargs)):
+        return _forward(original, patch, kwargs)
+
+
+def _forward(original: Callable[..., Any], patch: Patch, kwargs: dict[str, Any]) -> Any:
     call = _begin(patch, kwargs)
     if not call.is_prompt or (prefill := call.prefill) is None:
         return _run(original, call, kwargs)

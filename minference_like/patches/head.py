@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from ..caches.state import Transaction
 from ..errors import InputError, UnsupportedCallError
 from ..kernels.devices import is_fake
+from ..memory.placement import device_of
 from . import refusals
+from .compat import find_cache
 from .inspection import names_used
 from .lazy_logits import LazyLogits
 from .state import Patch
@@ -107,17 +110,23 @@ def collect(original: Callable[..., Any], module: nn.Module, *args: Any, **kwarg
     return outputs[-1]
 
 
-def project(original: Callable[..., Any], patch: Patch, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+def project(original: Callable[..., Any], module: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Bring hidden states that were kept on the host to the head."""
-    if hidden.is_cpu and patch.head_device is not None:
-        hidden = hidden.to(patch.head_device)
+    if hidden.is_cpu and not next(module.parameters(), hidden).is_cpu:
+        hidden = hidden.to(device_of(module))
     return original(hidden, *args, **kwargs)
 
 
 def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any) -> Any:
     if not patch.active:
         return original(*args, **kwargs)
-    kwargs, model = by_keyword(original, args, kwargs), patch.spec.head
+    kwargs = by_keyword(original, args, kwargs)
+    with Transaction(find_cache(kwargs)):
+        return _forward(original, patch, kwargs)
+
+
+def _forward(original: Callable[..., Any], patch: Patch, kwargs: dict[str, Any]) -> Any:
+    model = patch.spec.head
     batch, tokens = refusals.prompt_size(kwargs)
     refusals.check_call(patch, kwargs)  # Here too, because gradients are off from here on.
     keep, labels = kwargs.get("logits_to_keep", 0), kwargs.get("labels")

@@ -13,6 +13,7 @@ from ..errors import UnsupportedModelError
 from ..kernels.masks import END
 from .compat import cache_argument
 from .dual_chunk import DualChunk
+from .model_ref import ModelRef
 from .registry import Family, family_of, is_tested, window_by_layer_type
 from .spec import Kind, LayerSpec, ModelSpec, settings_of
 
@@ -185,24 +186,24 @@ def _describe(top: Any) -> ModelSpec:
         _part(decoder, family, "norm"),
     )
     norms = [x for x in decoder.children() if "Norm" in type(x).__name__ and x is not norm] + [norm] * bool(norm)
-    tokenwise = [(x, "forward") for x in [*norms, *(x for x in decoder.children() if isinstance(x, nn.Linear))]]
-    if per_layer := number(config, "hidden_size_per_layer_input") * len(layers):
-        tokenwise += [(decoder, name) for name in _PER_LAYER_INPUTS if hasattr(decoder, name)]
+    per_layer = number(config, "hidden_size_per_layer_input") * len(layers)
     head = next((x for x in reversed(path[:-1]) if _has_head(x)), None)
     others = [x for x in decoder.children() if x not in (embedding, layer_list, *norms)]
     others += [x for x in head.children() if x not in (*path, head.get_output_embeddings())] if head else []
     loose = [*decoder.parameters(recurse=False), *decoder.buffers(recurse=False)]
     classes = {type(x).__module__.split(".")[0] for x in (*path, *layer_list, *(x.attention or top for x in layers))}
     return ModelSpec(
-        path=path,
-        entry=next((x for x in path[:-1] if _builds_masks(x)), decoder),
-        head=head,
+        model=ModelRef(top),
+        below=path[1:],
+        entry_depth=path.index(next((x for x in path[:-1] if _builds_masks(x)), decoder)),
+        head_depth=None if head is None else path.index(head),
         family=family,
         layer_list=layer_list,
         layers=tuple(layers),
         embedding=embedding,
         rotary=_part(decoder, family, "rotary"),
-        tokenwise=tuple(tokenwise),
+        tokenwise=(*norms, *(x for x in decoder.children() if isinstance(x, nn.Linear))),
+        tokenwise_methods=tuple(name for name in _PER_LAYER_INPUTS if per_layer and hasattr(decoder, name)),
         per_layer_inputs=per_layer,
         dual_chunk=dual_chunk,
         settings=copy.deepcopy(settings_of(config)),

@@ -16,15 +16,16 @@ def _move_table(patch: Patch, device: torch.device) -> None:
 
 
 def install(patch: Patch) -> None:
-    undo, spec = patch.undo, patch.spec
+    undo, spec = patch.undo, patch.wrapped
     undo.set(spec.decoder, ATTRIBUTE, patch)
     undo.wrap(spec.entry, decoder.forward, patch)
     undo.wrap(spec.embedding, tokenwise.embed, patch)
     if spec.rotary is not None:
         undo.wrap(spec.rotary, tokenwise.rotate, patch)
-    for module, method in spec.tokenwise:
-        overwrites = "Norm" in type(module).__name__ or method == "project_per_layer_inputs"
-        undo.wrap(module, tokenwise.in_chunks, patch, overwrites, method=method)
+    for module in spec.tokenwise:
+        undo.wrap(module, tokenwise.in_chunks, patch, "Norm" in type(module).__name__)
+    for method in spec.tokenwise_methods:
+        undo.wrap(spec.decoder, tokenwise.in_chunks, patch, method == "project_per_layer_inputs", method=method)
     for layer in spec.layers:
         undo.wrap(layer.module, layers.forward, patch, layer.index)
         if layer.attention is not None:
@@ -37,18 +38,21 @@ def install(patch: Patch) -> None:
             undo.wrap(module, head.collect, module)
         undo.wrap(spec.head, head.forward, patch)
     if spec.top.can_generate():
-        undo.wrap(spec.top, generation.generate, method="generate")
+        undo.wrap(spec.top, generation.generate, patch, method="generate")
+        undo.wrap(spec.top, generation.prepare_inputs, method="prepare_inputs_for_generation")
         undo.wrap(spec.top, generation.prepare_cache, patch, method="_prepare_cache_for_generation")
     if spec.head is not None and spec.can_move_hidden:
-        undo.wrap(spec.head.get_output_embeddings(), head.project, patch)
+        undo.wrap(spec.head.get_output_embeddings(), head.project, spec.head.get_output_embeddings())
     if patch.options.cpu_embedding:
         device = device_of(spec.embedding)
         _move_table(patch, devices.HOST)
         patch.embedding_device = device
+    spec.model.loosen()
     patch.active = True
 
 
 def remove(patch: Patch) -> None:
+    patch.spec.model.tighten()
     if patch.embedding_device is not None:
         _move_table(patch, device_of(patch.spec.modules[0]))
         patch.embedding_device = None

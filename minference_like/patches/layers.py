@@ -45,7 +45,7 @@ def _sliced(value: Any, whole: torch.Size, rows: slice, columns: slice, device: 
 
 def _slides_early(call: Call, layer: LayerSpec) -> bool:
     """Whether the layer's cache can let go of what has left its window after every chunk, not just after the prompt."""
-    if layer.window == END or call.metadata.past or call.patch.spec.last_readers.get(layer.index) != layer.index:
+    if layer.window == END or not call.is_prompt or call.patch.spec.last_readers.get(layer.index) != layer.index:
         return False
     kv = call.state.attention[layer.index]
     return layer.window < call.metadata.length and not (kv.record_past or kv.store.policy.rounds)
@@ -58,9 +58,9 @@ def _finish(call: Call, index: int, memo: LayerMemo) -> None:
         kv.store.link.join()
         kv.truncate(0)
         return
-    if not call.metadata.past:  # A cache that was not empty slides later, when the call can no longer be rolled back.
+    if call.evicts:
         eviction.evict(call, index, memo)
-        kv.slide()
+    kv.slide()
     kv.store.end_prompt()
 
 

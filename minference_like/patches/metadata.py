@@ -7,6 +7,24 @@ from torch import Tensor
 
 from ..errors import InputError, UnsupportedCallError
 from ..kernels.devices import is_fake
+from .spec import ModelSpec
+
+
+def padding_mask(spec: ModelSpec, mask: object, batch: int, past: int, tokens: int) -> object:
+    """A 4-D mask that is causal and hides only padding, as a 2-D one. Any other is returned as it is."""
+    length = past + tokens
+    if not isinstance(mask, Tensor) or mask.shape[1:] != (1, tokens, length) or len(mask) not in (1, batch):
+        return mask
+    # Stock takes such a mask in place of its windows and of what images see, and recurrent layers cannot read it.
+    if spec.entry is not spec.decoder or any(x.window < length or x.recurrent for x in spec.layers) or is_fake(mask):
+        return mask
+    if mask.dtype != torch.bool and not (mask.is_floating_point() and ((mask == 0) | (mask < -5e4)).all()):
+        return mask
+    sees = mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] == 0
+    valid = sees[:, -1]
+    usual = (sees == valid[:, None].expand_as(sees).tril(past)).all(-1)
+    unmasked = sees.all(-1) & ~valid[:, past:]  # Transformers does this to padding that would see nothing.
+    return valid.expand(batch, -1) if (usual | unmasked).all() else mask
 
 
 @dataclass
@@ -32,8 +50,8 @@ class AttentionMetadata:
             return unpadded
         if not isinstance(mask, Tensor) or mask.dim() != 2:
             raise UnsupportedCallError(
-                "A patched model takes only a 2-D attention_mask, of ones for tokens and zeros for padding. "
-                "Pass that, or unpatch the model for a custom mask."
+                "This attention_mask may do more than hide padding, and a patched model makes its own causal mask. "
+                "Pass a 2-D one, of ones for tokens and zeros for padding, or unpatch the model."
             )
         if mask.shape[0] != batch or mask.shape[1] < length:
             raise InputError(

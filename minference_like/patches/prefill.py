@@ -75,7 +75,7 @@ class Prefill:
             if out is None or (result.dtype, result.shape[2:]) != (out.dtype, out.shape[2:]):
                 shape = (*x.shape[:2], *result.shape[2:])
                 size = math.prod(shape) * result.element_size()
-                if link is not None and link.pins and pinned.block_bytes(size) <= 1.15 * size:
+                if link is not None and link.pins and pinned.block_if_snug(size):
                     out = pinned.MEMORY.empty(shape, result.dtype)
                 else:
                     out = torch.empty(shape, dtype=result.dtype, device=devices.HOST if link else result.device)

@@ -1,15 +1,17 @@
 """Calls that a patched model cannot answer as the stock model would. They are refused before any work."""
 
+import re
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import InputError, UnsupportedCallError, warn
 from ..kernels.devices import is_fake
 from .call import Call
-from .inspection import inspect_model
-from .spec import settings_of
+from .changes import follow_changes
+from .prefill import Prefill
+from .spec import ModelSpec, context_window
 from .state import Patch
 
 _FOREIGN = (
@@ -44,30 +46,24 @@ def prompt_size(kwargs: dict[str, Any]) -> tuple[int, int]:
     return prompt.shape[0], prompt.shape[1]
 
 
-def _follow_changes(patch: Patch) -> None:
-    """A stock model reads its windows from the config in every call, so a type that needs no new proof does too."""
-    found = inspect_model(patch.spec.top) if patch.spec.tested else None
-    if found is None or found.modules != patch.spec.modules:
-        raise UnsupportedCallError("The model's layers or config were changed after patching. Call patch again.")
-    patch.spec = found
+def _is_random(spec: ModelSpec) -> bool:
+    """Whether training mode changes what the model computes."""
+    rates = [x for name, x in vars(spec.config).items() if re.search("drop|jitter|noise", name)]
+    rates += [x.p for x in spec.top.modules() if isinstance(x, nn.Dropout)]
+    return any(isinstance(x, float | int) and x > 0 for x in rates) or spec.top.is_gradient_checkpointing
 
 
 def check_call(patch: Patch, kwargs: dict[str, Any]) -> None:
+    follow_changes(patch)
     spec, config = patch.spec, patch.spec.config
-    if spec.decoder.training:
+    if spec.decoder.training and (torch.is_grad_enabled() or _is_random(spec)):
         raise UnsupportedCallError(
-            "The model is in training mode, and a patched model runs without gradients. "
+            "The model is in training mode, and a patched model runs without gradients and without dropout. "
             "Call model.eval(), or minference_like.unpatch(model) to train."
         )
-    if list(spec.layer_list)[: len(spec.layers)] != spec.modules or settings_of(config) != spec.settings:
-        _follow_changes(patch)
     embeds = kwargs.get("inputs_embeds")
     if embeds is not None and embeds.requires_grad and embeds.is_leaf and torch.is_grad_enabled():
         raise UnsupportedCallError("A patched model has no gradients. Detach inputs_embeds, or unpatch the model.")
-    if any(getattr(x, "alora_invocation_tokens", None) for x in getattr(spec.top, "peft_config", {}).values()):
-        raise UnsupportedCallError(
-            "Activated LoRA counts from the prompt's end, which a chunk lacks. Unpatch the model."
-        )
     if asked_for("output_attentions", kwargs, config):
         raise UnsupportedCallError(
             "A patched model never builds attention matrices. Unpatch it for output_attentions=True."
@@ -93,7 +89,7 @@ def _jumps(positions: Tensor | None, valid: Tensor | None) -> bool:
 
 def check_run(call: Call, kwargs: dict[str, Any]) -> None:
     spec, policy, metadata = call.patch.spec, call.patch.options.policy, call.metadata
-    config, size = spec.config, metadata.batch * metadata.tokens
+    config, layers = spec.config, call.state.attention.values()
     positions, rows = kwargs.get("position_ids"), range(metadata.batch)
     packs = not call.keeps_cache or "flash" in str(config._attn_implementation)
     if packs and kwargs.get("attention_mask") is None and _jumps(positions, None):
@@ -101,24 +97,26 @@ def check_run(call: Call, kwargs: dict[str, Any]) -> None:
             "position_ids start over within a row, which the stock model reads as packed sequences. "
             "Pass them as a padded batch, or unpatch the model."
         )
-    if asked_for("output_router_logits", kwargs, config) and size > call.state.chunk_size:
-        raise UnsupportedCallError(
-            f"Router logits are not collected across chunks. Pass output_router_logits=False, or patch with a "
-            f"chunk_size of at least {size}."
-        )
-    if spec.dual_chunk is None and not (policy.evicts or policy.skims):
+    evicts = call.evicts or (policy.evicts and any(layer.evicted_at for layer in layers))
+    drops = evicts or (policy.skims and call.keeps_cache)
+    if spec.dual_chunk is None and not drops:
         return
+    if call.evicts and any(layer.record_past for layer in layers):
+        raise UnsupportedCallError(
+            "Prompt lookup and assisted decoding roll the cache back, which an evicting cache cannot do past its "
+            "budget. Generate without them, or patch with kv='auto', 'int8' or 'int4'."
+        )
     has_holes = any(metadata.has_gaps(row, 0) for row in rows)
     if spec.dual_chunk is not None and (has_holes or _jumps(positions, metadata.valid)):
         raise UnsupportedCallError(
             "Dual Chunk Attention needs each row's tokens at consecutive positions. Pad on the "
             "left, and pass no position_ids."
         )
-    if policy.evicts and not metadata.past and any(metadata.has_gaps(row, metadata.length) for row in rows):
+    if call.evicts and any(metadata.has_gaps(row, metadata.length) for row in rows):
         raise UnsupportedCallError("An evicting cache needs padding on the left. Set tokenizer.padding_side = 'left'.")
     slides = any(spec.layers[index].window < metadata.length for index in spec.lossy_layers)
     shifts = spec.dual_chunk is not None and metadata.length - min(metadata.starts) > spec.dual_chunk.period
-    if (policy.evicts or policy.skims) and (slides or shifts):
+    if drops and (slides or shifts):
         feature = "a sliding window shorter than the context" if slides else "Dual Chunk Attention past its first chunk"
         raise UnsupportedCallError(
             f"kv={type(policy).__name__.lower()!r} does not work with {feature}. Use 'auto', 'int8' or 'int4'."
@@ -129,13 +127,32 @@ def check_run(call: Call, kwargs: dict[str, Any]) -> None:
         )
 
 
+def _has_activated_lora(model: nn.Module) -> bool:
+    configs = getattr(model, "peft_config", {})
+    names = {name for name, config in configs.items() if getattr(config, "alora_invocation_tokens", None)}
+    adapted: list[Any] = [x for x in model.modules() if hasattr(x, "lora_A")] if names else []
+    return any(names & set(x.active_adapters) and not x.disable_adapters for x in adapted)
+
+
+def check_chunks(prefill: Prefill, spec: ModelSpec, kwargs: dict[str, Any]) -> None:
+    """Some calls are right only in a single chunk."""
+    if asked_for("output_router_logits", kwargs, spec.config):
+        cause = "Router logits are not collected across chunks. Pass output_router_logits=False"
+    elif _has_activated_lora(spec.top):
+        cause = "Activated LoRA counts from the prompt's end, which a chunk lacks. Unpatch the model"
+    else:
+        return
+    if (size := prefill.metadata.batch * prefill.metadata.tokens) > prefill.chunk_size:
+        raise UnsupportedCallError(f"{cause}, or patch with a chunk_size of at least {size}.")
+    prefill.can_retry = False
+
+
 def warn_about_positions(call: Call) -> None:
     config, longest = call.patch.spec.config, max(call.metadata.counts)
-    if longest > (window := getattr(config, "max_position_embeddings", None) or longest):
+    if longest > (window := context_window(config) or longest):
         warn(
-            f"The prompt has {longest:,} tokens and the model's window is {window:,}. All "
-            "of it runs, as with the stock "
-            "model, but answers may be poor. Shorten the prompt or use a model with a longer window."
+            f"The prompt has {longest:,} tokens and the model's window is {window:,}. All of it runs, as with the "
+            "stock model, but answers may be poor. Shorten the prompt or use a model with a longer window."
         )
     buffers = () if call.patch.spec.rotary is None else call.patch.spec.rotary.named_buffers()
     frequencies = next((x for name, x in buffers if name.endswith("inv_freq")), None)

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..kernels.masks import END
 from .dual_chunk import DualChunk
+from .model_ref import ModelRef
 from .registry import Family
 
 Kind = Literal["full", "sliding", "chunked", "recurrent", "none"]
@@ -23,6 +24,16 @@ _SETTINGS = (
 def settings_of(config: Any) -> list[Any]:
     """The fields of a config that a spec is derived from, and that a stock model reads again in every call."""
     return [vars(config).get(name) for name in _SETTINGS]
+
+
+def context_window(config: Any) -> int | None:
+    """The longest context that the model's positions are meant for. Scaling RoPE extends the stated one."""
+    stated, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    if stated and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
+        return max(
+            int(stated), int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or stated))
+        )
+    return stated
 
 
 @dataclass(frozen=True)
@@ -55,15 +66,17 @@ class LayerSpec:
 class ModelSpec:
     """A model, from the outermost Transformers class down to its layers."""
 
-    path: tuple[Any, ...]  # The modules from the outermost model down to the text decoder.
-    entry: Any  # The one of them that builds the attention masks, where a call is taken over.
-    head: Any  # The one of them that computes logits and takes `logits_to_keep`, or None.
+    model: ModelRef
+    below: tuple[Any, ...]  # The modules under it, down to the text decoder.
+    entry_depth: int
+    head_depth: int | None
     family: Family
     layer_list: nn.ModuleList
     layers: tuple[LayerSpec, ...]
     embedding: Any
     rotary: Any  # None in a model without rotary tables.
-    tokenwise: tuple[tuple[nn.Module, str], ...]  # Methods outside the layers that treat each token alone.
+    tokenwise: tuple[nn.Module, ...]  # Modules outside the layers that treat each token alone,
+    tokenwise_methods: tuple[str, ...]  # and such methods of the decoder.
     per_layer_inputs: int  # Elements for each token that the decoder holds beside the hidden states.
     dual_chunk: DualChunk | None
     settings: list[Any]
@@ -74,11 +87,26 @@ class ModelSpec:
 
     @property
     def top(self) -> Any:
-        return self.path[0]
+        return self.model()
+
+    @property
+    def path(self) -> tuple[Any, ...]:
+        """The modules from the outermost model down to the text decoder."""
+        return self.model(), *self.below
+
+    @property
+    def entry(self) -> Any:
+        """The one of them that builds the attention masks, where a call is taken over."""
+        return self.path[self.entry_depth]
+
+    @property
+    def head(self) -> Any:
+        """The one of them that computes logits and takes `logits_to_keep`, or None."""
+        return None if self.head_depth is None else self.path[self.head_depth]
 
     @property
     def decoder(self) -> Any:
-        return self.path[-1]
+        return self.below[-1] if self.below else self.model()
 
     @property
     def config(self) -> Any:

@@ -37,10 +37,12 @@ class Options:
 class Patch:
     spec: ModelSpec
     options: Options
-    undo: Undo = field(default_factory=Undo)
     placer: Placer = field(default_factory=Placer)
     active: bool = True  # Another library may keep calling a wrapper that it found in place.
     report: Report | None = None
     embedding_device: torch.device | None = None  # Where embeddings go, if their table was moved to the host.
-    head_device: torch.device | None = None  # Where hidden states go, if the last call kept them on the host.
     fused: dict[tuple[Any, ...], bool] = field(default_factory=dict)  # Whether each module passed its comparison.
+
+    def __post_init__(self) -> None:
+        self.wrapped = self.spec  # `spec` may describe only its first layers for a while.
+        self.undo = Undo(self.spec.model)

@@ -7,21 +7,27 @@ from typing import Any
 
 from torch import nn
 
+from .model_ref import Method, ModelRef
+
 _ABSENT = "absent"  # Text rather than a sentinel object, so that it survives `deepcopy` and pickling.
 
 
 class Undo:
-    def __init__(self) -> None:
-        self._changes: list[tuple[nn.Module, str, Any, Any]] = []
+    def __init__(self, model: ModelRef) -> None:
+        self._model = model
+        self._changes: list[tuple[nn.Module | None, str, Any, Any]] = []  # None stands for the model.
 
     def set(self, module: nn.Module, name: str, value: Any) -> None:
-        self._changes.append((module, name, vars(module).get(name, _ABSENT), value))
+        self._changes.append(
+            (None if module is self._model() else module, name, vars(module).get(name, _ABSENT), value)
+        )
         vars(module)[name] = value
 
     def wrap(self, module: nn.Module, wrapper: Callable[..., Any], *bound: Any, method: str = "forward") -> None:
         """Route a method through `wrapper(original, *bound, ...)`, inside any placement hook of accelerate's."""
         name = "_old_forward" if method == "forward" and "_old_forward" in vars(module) else method
-        original = getattr(module, name)
+        plain = module is self._model() and name not in vars(module)
+        original = Method(self._model, name) if plain else getattr(module, name)
         # A partial, because a closure would still point at this module after `deepcopy`.
         self.set(
             module,
@@ -33,7 +39,8 @@ class Undo:
 
     def restore(self) -> None:
         while self._changes:
-            module, name, before, ours = self._changes.pop()
+            owner, name, before, ours = self._changes[-1]
+            module = self._model() if owner is None else owner
             # accelerate moves a forward between these two names as its hooks come and go.
             for slot in ("forward", "_old_forward") if name.endswith("forward") else (name,):
                 if slot not in vars(module) or vars(module)[slot] is not ours:
@@ -41,7 +48,9 @@ class Undo:
                 if slot == name and isinstance(before, str) and before == _ABSENT:
                     del vars(module)[slot]
                 else:
-                    vars(module)[slot] = ours.args[0] if name.endswith("forward") else before
+                    original = ours.args[0] if name.endswith("forward") else before
+                    vars(module)[slot] = original.bound() if isinstance(original, Method) else original
+            self._changes.pop()
 
 
 def by_keyword(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def check(spec: ModelSpec, returns_tuple: bool) -> None:
     Flash attention gets no such mask. It is told the window instead, and our attention function compares that.
     """
     past = min(context_length(spec.config) or _LONGEST, _LONGEST) - 4
-    cache, undo = new_cache(spec, with_layers=True), Undo()
+    cache, undo = new_cache(spec, with_layers=True), Undo(spec.model)
     cache.get_seq_length = lambda layer_idx=0: past
     cache.get_mask_sizes = lambda query_length, layer_idx: (past + query_length, 0)
 

@@ -1,6 +1,7 @@
 """Telling checkpoints apart, and refusing one that does not fill its model."""
 
 import hashlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +17,34 @@ def weights_digest(model: torch.nn.Module) -> str:
         if type(x.data) is torch.Tensor and not x.is_meta:
             flat = x.data.reshape(-1)
             digest.update(flat[:: max(1, len(flat) // 61)].cpu().float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def stored_parts(tensor: Any) -> Iterator[torch.Tensor]:
+    """The plain tensors that a weight really consists of, if it is quantised or sharded."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        yield from (x for part in inner if isinstance(part, torch.Tensor) for x in stored_parts(part))
+        return
+    yield tensor.data
+    if (scales := getattr(getattr(tensor, "quant_state", None), "absmax", None)) is not None:  # bitsandbytes
+        yield scales
+
+
+def row_sums(weights: Iterable[torch.Tensor]) -> str:
+    """A digest of the sum of the bits in each row of each weight, which no change to a single value escapes.
+
+    The sums are of integers, so they are the same on every device. Saved documents hold it, so it must never change.
+    """
+    digest, integers = hashlib.sha256(), {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    for x in (part for weight in weights for part in stored_parts(weight)):
+        digest.update(str(tuple(x.shape)).encode())
+        if x.numel() and not x.is_meta:
+            bits = x.view(integers[x.element_size()])
+            bits = bits.flatten() if x.dim() < 2 or x.shape[-1] == 1 else bits  # bitsandbytes stores one column.
+            sums = bits.sum(-1, dtype=bits.dtype)
+            first_row = bits[(0,) * (bits.dim() - 1)][:4096]  # It shows a change in their order.
+            digest.update(sums.cpu().numpy().tobytes() + first_row.cpu().numpy().tobytes())
     return digest.hexdigest()
 
 

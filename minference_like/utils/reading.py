@@ -5,15 +5,19 @@ from pathlib import Path
 
 from ..errors import InputError
 
+MOST_BYTES = 2**28  # About 60 million tokens.
 _CONTROLS = frozenset(map(chr, [*range(1, 7), *range(14, 26), *range(28, 32)]))
 
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:
     """The file's text with Unix line ends. Empty and binary files are refused."""
     try:
-        data = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from None
+    if len(data) > MOST_BYTES:
+        raise InputError(f"{path} is larger than 256 MiB, the limit for a text. Split it into smaller files.")
     binary = InputError(f"{path} is a binary file, not text. Convert it first (pdftotext for a PDF, pandoc for Word).")
     if data.startswith((b"%PDF-", b"PK\x03\x04")):
         raise binary

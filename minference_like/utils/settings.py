@@ -10,12 +10,16 @@ from ..errors import OptionError
 T = TypeVar("T")
 
 
-def check_int(name: str, value: object, least: int) -> None:
+def check_int(name: str, value: object, least: int, most: int = 2**63 - 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise OptionError(f"{name}={value!r} cannot be used. Pass a whole number of at least {least}.")
+    if int(value) > most:
+        raise OptionError(f"{name} is too large. Pass at most {most:,}.")
 
 
 def check_number(name: str, value: object, least: float, most: float = float("inf")) -> None:
+    if isinstance(value, numbers.Integral):
+        check_int(name, abs(int(value)), 0)  # One of hundreds of digits is no float.
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) <= most:
         raise OptionError(f"{name}={value!r} cannot be used. Pass a number from {least} to {most}.")
 

@@ -7,26 +7,33 @@ import humanfriendly
 from ..errors import OptionError
 
 GIB = 2**30
+_SIZE = re.compile(r"[\d.]+ *([kmgtp]i?)?(b|bytes)?", re.IGNORECASE)
+_MOST_TOKENS = 2**30  # Positions are 32-bit numbers in the kernels.
 _TOKENS = {"": 1, "K": 2**10, "M": 2**20}
 
 
 def parse_bytes(value: object) -> int:
+    text = str(value).replace("_", "").strip()
     try:
-        size = int(humanfriendly.parse_size(str(value).replace("_", "")))
+        size = int(humanfriendly.parse_size(text)) if _SIZE.fullmatch(text) else 0  # The library ignores what follows.
     except (humanfriendly.InvalidSize, OverflowError):
         size = 0
-    if not size:
+    if not 0 < size <= 2**62:
         raise OptionError(
-            f"{value!r} is not a memory size. Pass a positive number of bytes, or text such as '76GiB' or '500MB'."
+            f"{value!r:.40} is not a memory size. Pass a positive number of bytes, or text such as '76GiB' or '500MB'."
         )
+    if isinstance(value, str) and size < 2**20 and not text[-1].isalpha():
+        raise OptionError(f"{value!r} has no unit, and would mean {size} bytes. Add one, as in '{text}GiB'.")
     return size
 
 
 def parse_tokens(value: object) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *([KM]?)", str(value).strip().upper().replace("_", ""))
-    if not (count := int(float(match[1]) * _TOKENS[match[2]]) if match else 0):
-        raise OptionError(f"{value!r} is not a number of tokens. Pass a positive number, such as 160000, 128K or 1M.")
-    return count
+    if not 1 <= (count := float(match[1]) * _TOKENS[match[2]] if match else 0) <= _MOST_TOKENS:
+        raise OptionError(
+            f"{value!r:.40} is not a number of tokens from 1 to 1024M. Pass one such as 160000, 128K or 1M."
+        )
+    return int(count)
 
 
 def show_bytes(size: float) -> str:

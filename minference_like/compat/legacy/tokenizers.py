@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, normalizers, processors
 from transformers import BatchEncoding, TokenizersBackend
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
+from ... import chat
 from ...errors import InputError
 
 _SPLIT = (
@@ -93,7 +94,7 @@ class ChatGLM4Tokenizer(_RankTokenizer):
         return list(self.convert_tokens_to_ids(["[gMASK]", "<sop>"]))
 
     def conversation_ids(self, messages: list[dict[str, Any]]) -> list[int]:
-        return list(self.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+        return chat.conversation_ids(self, messages)
 
 
 class QWenTokenizer(_RankTokenizer):
@@ -113,12 +114,18 @@ class QWenTokenizer(_RankTokenizer):
     im_end_id = property(lambda self: self.convert_tokens_to_ids("<|im_end|>"))
 
     def _text(self, text: str) -> list[int]:
-        return list(self(text, split_special_tokens=True, verbose=False)["input_ids"])
+        return chat.encode(self, text)
 
     def turn_ids(self, role: str, content: str | None) -> list[int]:
         """Content is encoded on its own, and the names of special tokens in it stay text. None opens a reply."""
         opening = [self.im_start_id, *self._text(role), *self._text("\n")]
         return opening if content is None else [*opening, *self._text(content), self.im_end_id, *self._text("\n")]
+
+    def user_turn(self) -> tuple[list[int], list[int]] | None:
+        """None under a template of the caller's own."""
+        opening = self.turn_ids("system", SYSTEM) + self.turn_ids("user", None)
+        closing = [self.im_end_id, *self._text("\n"), *self.turn_ids("assistant", None)]
+        return (opening, closing) if self.chat_template == _CHATML else None
 
     def apply_chat_template(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
         """One conversation gives the ids that `chat` would. Batches and other options encode the rendered text."""

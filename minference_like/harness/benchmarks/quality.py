@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ... import chat, samples
 from ...document import Document
-from ...patches.api import patch, report, unpatch
+from ...patches.api import make_options, patched_for_a_while, report
+from ...patches.compat import CACHE
 
 TEXTS = ("prose", "code", "retrieval")
 _SCORED, _TAIL = 512, 64  # Positions that KL is averaged over, and those after them that a dense tail may cover.
@@ -70,13 +71,24 @@ class Point(NamedTuple):
     kl: float
 
 
+def _decoded_log_probabilities(model: Any, ids: Tensor) -> Tensor:
+    """`log_probabilities` from decoding steps, since a first prompt attends to exact keys whatever the cache."""
+    ids = ids[:, :-_TAIL].to(model.device)
+    scored = min(_SCORED, ids.shape[1])
+    cut = max(ids.shape[1] - scored + 1, ids.shape[1] // 2)
+    with torch.no_grad():
+        output = model(ids[:, :cut], logits_to_keep=scored - ids.shape[1] + cut, use_cache=True)
+        steps = [model(ids[:, at : at + 1], **{CACHE: output[CACHE]}).logits for at in range(cut, ids.shape[1])]
+    return torch.cat([output.logits, *steps], 1)[0].float().log_softmax(-1)
+
+
 def divergence(model: Any, ids: Tensor, dense: Tensor, **options: Any) -> Point:
-    """KL from the stock model's `log_probabilities`, under `patch(model, **options)`."""
-    try:
-        found = log_probabilities(patch(model, **options), ids)
+    """KL from the stock model's `log_probabilities`, under `patch(model, **options)`. The model is left as it was."""
+    checked = make_options(**options)
+    with patched_for_a_while(model, checked):
+        exact = checked.policy.exact() == checked.policy
+        found = log_probabilities(model, ids) if exact else _decoded_log_probabilities(model, ids)
         return Point(report(model).density, float((dense.exp() * (dense - found)).sum(-1).mean()))
-    finally:
-        unpatch(model)
 
 
 def recalled(model: Any, tokenizer: Any, tokens: int) -> int:

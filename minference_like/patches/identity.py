@@ -1,0 +1,126 @@
+"""What shaped a document's cache, and must be the same for that cache to be of use. Saved documents hold it."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import chat
+from ..caches import CACHES
+from ..patterns import PATTERNS, Dense
+from ..utils.checkpoints import row_sums, weights_digest
+from .inspection import layer_config
+from .spec import ModelSpec
+from .state import Options
+
+_PROBE = "A probe of the tokenizer: 12345, naïve, 你好.\n"
+_FIRST_SETTINGS = (
+    "num_attention_heads",
+    "num_key_value_heads",
+    "rms_norm_eps",
+    "dual_chunk_attention_config",
+    "seq_length",
+)
+# Fields of a config that change what a layer computes without changing a weight.
+_SETTINGS = re.compile(
+    "norm|_eps|_act$|activation|multiplier|scal(e|ar|ing_factor)|softcap|clip|limit|temperature|rotary|interleave|"
+    "no_rope|experts_per|top_?k|n_group|position_embedding_type|use_dynamic_ntk|use_logn"
+)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def _as_stored(value: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(value))  # type: ignore[no-any-return]
+
+
+def _structure(spec: ModelSpec, tokenizer: Any) -> dict[str, Any]:
+    config, first = spec.config, layer_config(spec.config, 0)
+    rope = {"partial_rotary_factor": 1.0, **(getattr(config, "rope_parameters", None) or {})}
+    return {
+        "architecture": config.model_type,
+        "dtype": str(spec.decoder.dtype),
+        "settings": [[getattr(first, name, None) for name in _FIRST_SETTINGS], [x.window for x in spec.layers]],
+        "positions": {name: value for name, value in rope.items() if value is not None and name != "type"},
+        "tokenizer": chat.encode(tokenizer, _PROBE),
+    }
+
+
+def identity_of_format_1(spec: ModelSpec, tokenizer: Any) -> dict[str, Any]:
+    return _as_stored({**_structure(spec, tokenizer), "weights": weights_digest(spec.decoder)})
+
+
+def _own_weights(module: nn.Module) -> Iterator[Tensor]:
+    hook = getattr(module, "_hf_hook", None)
+    for name, x in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if name not in module._non_persistent_buffers_set:
+            yield hook.weights_map[name] if x.is_meta and hook else x  # accelerate keeps offloaded weights aside.
+
+
+def _weights(module: Any, adapters: list[Any]) -> Iterator[Tensor]:
+    """Those of the base model. What PEFT's active adapters add to it goes into `adapters`."""
+    if not hasattr(module, "adapter_layer_names") or not hasattr(module, "base_layer"):
+        yield from _own_weights(module)
+        for child in module.children():
+            yield from _weights(child, adapters)
+        return
+    yield from _weights(module.base_layer, adapters)
+    for name in () if module.disable_adapters or module.merged else module.active_adapters:
+        tables = (getattr(module, table) for table in module.adapter_layer_names)
+        parts = [table[name] for table in tables if name in table]
+        tensors = [x for part in parts for x in (part.parameters() if isinstance(part, nn.Module) else [part])]
+        adapters += [[row_sums(tensors), getattr(module, "scaling", {}).get(name)]] * bool(tensors)
+
+
+def identity(spec: ModelSpec, tokenizer: Any, ids: Tensor) -> dict[str, Any]:
+    """For a cache of the tokens `ids`."""
+    adapters: list[Any] = []
+    fields = spec.config.to_dict()
+    if "rope_type" in (rope := fields.get("rope_parameters") or {}) and rope["rope_type"] in (
+        "dynamic",
+        "yarn",
+        "longrope",
+    ):
+        fields["rotary_window"] = fields.get("max_position_embeddings")
+    found = {
+        **_structure(spec, tokenizer),
+        "weights": row_sums(_weights(spec.decoder, adapters)),
+        "active adapter": _digest(adapters),
+        "vocabulary": _digest(tokenizer.convert_ids_to_tokens(ids.unique().tolist())),
+        "config": {name: x for name, x in fields.items() if _SETTINGS.search(name) and not isinstance(x, dict)},
+        "chat template": [_digest(getattr(tokenizer, "chat_template", None)), _digest(chat.user_turn(tokenizer))],
+    }
+    return _as_stored(found)
+
+
+def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    found = [name for name in now if name not in ("config", "chat template") and then[name] != now[name]]
+    # A new version of Transformers may add fields to a config, or drop some.
+    found += [name for name, x in now.get("config", {}).items() if then["config"].get(name, x) != x]
+    # A template may print the date, and an edit to it may leave a user's turn as it was.
+    if "chat template" in now and all(a != b for a, b in zip(then["chat template"], now["chat template"], strict=True)):
+        found.append("chat template")
+    return found
+
+
+def storage_of(options: Options) -> dict[str, Any]:
+    """The `kv` options that decide what is stored, as opposed to where."""
+    policy = options.policy
+    name = next((name for name, kind in CACHES.items() if type(policy) is kind), type(policy).__name__)
+    settings = {key: value for key, value in asdict(policy).items() if key not in ("offload", "host_attention")}
+    return {"kv": name, **settings} if policy.rounds or policy.evicts else {"kv": "auto"}
+
+
+def lossy_reading(options: Options, tokens: int) -> str | None:
+    """The pattern under which a prompt of this length is read, unless it is read densely."""
+    pattern = options.pattern
+    if isinstance(pattern, Dense) or tokens < options.dense_below:
+        return None
+    name = next((name for name, kind in PATTERNS.items() if type(pattern) is kind), type(pattern).__name__)
+    return f"attn={name!r}, as {pattern!r:.300}"
