@@ -3,7 +3,6 @@
 import argparse
 
 import minference_like as ml
-from minference_like import chat
 from minference_like.commands.flags import SMALL_MODEL
 from minference_like.harness.benchmarks import quality
 from minference_like.loading import load_stock
@@ -27,19 +26,21 @@ def patterns(model, tokenizer, arguments) -> None:
 
 
 def caches(model, tokenizer, arguments) -> None:
-    ((place, code),) = quality.codes(1).items()
-    ids = chat.prompt_ids(tokenizer, f"{quality.haystack(tokenizer, 4050, {place: code})}\n\n{quality.question(place)}")
-    config = model.config
-    exact = (
-        len(ids) * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 2 * model.dtype.itemsize
-    )
-    for kv, kv_kwargs in (("auto", None), ("int8", None), ("int4", None), ("snapkv", {"budget": 1024})):
-        answer = chat.generate(ml.patch(model, kv=kv, kv_kwargs=kv_kwargs), tokenizer, ids, 24)
-        share = ml.report(model).cache_device_bytes / exact
-        print(
-            f"{kv:8} {len(ids)} tokens  {share:6.1%} of the exact cache  found: {code in answer}  {answer!r}",
-            flush=True,
-        )
+    quarter = arguments.tokens // 4
+    settings = {"auto": None, "int8": None, "int4": None, "kivi": None, "snapkv": {"budget": quarter}}
+    settings["streamingllm"] = {"n_init": 4, "n_local": quarter - 4}
+    texts = {text: quality.text_ids(tokenizer, text, arguments.tokens) for text in arguments.texts}
+    dense, sizes = {text: quality.log_probabilities(model, ids) for text, ids in texts.items()}, {}
+    for kv, kv_kwargs in settings.items():
+        ml.patch(model, kv=kv, kv_kwargs=kv_kwargs)(texts[arguments.texts[0]].to(model.device), logits_to_keep=1)
+        sizes[kv] = ml.report(model).cache_device_bytes
+        print(f"{kv:12} {sizes[kv] / sizes['auto']:6.1%} of the exact cache", end="")
+        for text, ids in texts.items():
+            print(
+                f"  KL on {text} {quality.divergence(model, ids, dense[text], kv=kv, kv_kwargs=kv_kwargs).kl:.2g}",
+                end="",
+            )
+        print(flush=True)
 
 
 def main() -> None:
@@ -51,7 +52,7 @@ def main() -> None:
     parser.add_argument("--presets", nargs="*", choices=PRESETS, default=["balanced"])
     parser.add_argument("--patterns", nargs="*", default=[], help="other patterns, with their defaults")
     parser.add_argument("--recall", action="store_true", help="also ask for twelve facts hidden in prose")
-    parser.add_argument("--caches", action="store_true", help="instead, ask each small cache for a fact in 4K tokens")
+    parser.add_argument("--caches", action="store_true", help="instead, measure the small caches while decoding")
     arguments = parser.parse_args()
     model, tokenizer = load_stock(arguments.model, **({"dtype": arguments.dtype} if arguments.dtype else {}))
     print(f"{arguments.model}, {model.dtype}, on {model.device}")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import pair, tiny_config
+from support import byte_tokenizer, pair, tiny_config
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import minference_like as ml
@@ -71,6 +71,15 @@ def test_a_gpu_by_name(capsys):
     for gpu in ("4090", "24GiB", str(24 * 2**30)):
         main(["plan", "llama-3-8b-1m", "--tokens", "8K", "--gpu", gpu])
         assert "of 24.0 GiB" in capsys.readouterr().out
+
+
+@pytest.mark.cpu
+def test_a_plan_counts_the_precision_that_will_run(tmp_path):
+    AutoModelForCausalLM.from_config(tiny_config("qwen2"), dtype=torch.bfloat16).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    model = ml.load(tmp_path)[0]
+    assert ml.plan(tmp_path, 100).weight_bytes == pytest.approx(weight_bytes(model).total(), rel=0.01)
+    assert ml.plan(model.half(), 100).weight_bytes == pytest.approx(weight_bytes(model).total(), rel=0.01)
 
 
 def test_a_plan_names_a_window_that_the_prompt_exceeds():

@@ -10,7 +10,7 @@ import torch
 from ..caches import Policy
 from ..errors import OptionError
 from ..kernels import devices
-from ..loading import load_config, meta_model
+from ..loading import default_dtype, load_config, meta_model
 from ..patches.api import make_options
 from ..patches.inspection import inspect_model
 from ..patches.sizes import shape_of
@@ -138,7 +138,7 @@ def plan(
         max_memory: As for `patch`. Several GPUs take whole layers each, and `{"mps": size}` is a Mac's one pool.
         batch_size: Rows in the call. `num_beams` multiplies them.
         max_new_tokens: How far the cache will grow after the prompt.
-        dtype: By default the config's, else bfloat16.
+        dtype: By default the model's or the config's, else bfloat16. For a checkpoint on this CPU it is float32.
         weights: "int4" or "int8" for layers quantised by bitsandbytes.
         tensor_parallel: Each GPU takes a share of every layer.
 
@@ -158,9 +158,12 @@ def plan(
     check_choice("weights", weights, (None, *BITS))
     config = config_of(config_or_name)
     spec = inspect_model(meta_model(config))
-    name = str(dtype or config.dtype or "bfloat16").removeprefix("torch.")
-    check_choice("dtype", name, _DTYPES)
     limits, host = _limits(options.limits)
+    stated = getattr(config_or_name, "dtype", None) or config.dtype or torch.bfloat16  # A model may have been cast.
+    if dtype is None and "cpu" in limits and isinstance(config_or_name, str | os.PathLike) and config.name_or_path:
+        stated = default_dtype(config, devices.HOST)
+    name = str(dtype or stated).removeprefix("torch.")
+    check_choice("dtype", name, _DTYPES)
     shape = shape_of(spec, _DTYPES[name].itemsize, len(limits) if tensor_parallel else 1)
     table, layers, rest, tied, plain_experts = count_weights(config, spec, shape.itemsize, weights)
     if cpu_embedding and tied:
