@@ -150,13 +150,20 @@ def stop_ids(model: Any, tokenizer: Any) -> list[int]:
     return [token for token in dict.fromkeys(found + [added.get(name) for name in _TURN_ENDS]) if token is not None]
 
 
+def on_device(ids: list[int] | Tensor, model: Any) -> Tensor:
+    """A batch of one row. A model whose first weights rest on disk fetches its input from the host."""
+    return torch.as_tensor(ids, device="cpu" if model.device.type == "meta" else model.device)[None]
+
+
 def generate(model: Any, tokenizer: Any, ids: list[int] | Tensor, max_new_tokens: int, **options: Any) -> str:
     """The reply to one prompt, greedy unless `options` say otherwise."""
     if options.pop("return_dict_in_generate", False):
         raise OptionError("The reply is text, so return_dict_in_generate has no use. Call model.generate for scores.")
-    prompt, stops = torch.as_tensor(ids, device=model.device)[None], stop_ids(model, tokenizer)
+    prompt, stops = on_device(ids, model), stop_ids(model, tokenizer)
     pad = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else next(iter(stops), 0)
     settings = {"do_sample": False, "eos_token_id": stops or None, "pad_token_id": pad, "max_length": None, **options}
+    if options.get("stop_strings") or model.generation_config.stop_strings or options.get("assistant_tokenizer"):
+        settings["tokenizer"] = tokenizer
     # The mask is explicit because padding cannot be told from the end of a turn where pad equals eos.
     output = model.generate(
         input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=max_new_tokens, **settings

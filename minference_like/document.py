@@ -103,7 +103,7 @@ class Document:
         self._open(model, tokenizer, torch.tensor(ids), turn, lossy_reading(patch.options, len(ids)))
         self._state.generation = Generation(max_new_tokens=256)
         with _fresh_positions(patch):
-            model(input_ids=self.ids[None].to(model.device), logits_to_keep=1, use_cache=True, **{CACHE: self._cache})
+            model(input_ids=chat.on_device(self.ids, model), logits_to_keep=1, use_cache=True, **{CACHE: self._cache})
         self._state.generation = None
         if self._state.length != self.tokens:
             raise UnsupportedCallError(
@@ -132,6 +132,20 @@ class Document:
     def __repr__(self) -> str:
         return f"Document({self.tokens:,} tokens)"
 
+    def _check_model(self, patch: Patch) -> None:
+        now = identity(patch.spec, self.tokenizer, self.ids)
+        differing = differences(self._identity, now)
+        if differing == ["weights", "active adapter"] and now["active adapter"] is None:
+            warn(
+                "The adapter that read this document is gone, and the weights have changed. Unless that adapter was "
+                "merged into them, read the text again with a new Document."
+            )
+        elif differing:
+            raise UnsupportedCallError(
+                f"The model's {' and '.join(differing)} changed after this document was read. "
+                "Read the text again with a new Document, or ask the model that read it."
+            )
+
     def ask(self, question: str, max_new_tokens: int = 256, **options: Any) -> str:
         """The answer, greedy by default. `options` go to `generate`, such as `streamer` or `do_sample`."""
         if not isinstance(question, str) or not question.strip():
@@ -142,11 +156,8 @@ class Document:
         _check_options(patch.spec.top, options)
         options = {**options, **_ONE_SEQUENCE, CACHE: self._cache}
         ids = torch.cat([self.ids, torch.tensor(self._turn.rest(self.tokenizer, question), device=self.ids.device)])
-        if differing := differences(self._identity, identity(patch.spec, self.tokenizer, self.ids)):
-            raise UnsupportedCallError(
-                f"The model's {' and '.join(differing)} changed after this document was read. "
-                "Change it back, or read the text again with a new Document."
-            )
+        self._check_model(patch)
+        options.pop("tokenizer", None)  # generate gets ours where it needs one.
         with self._lock, _fresh_positions(patch), Transaction(self._cache, keep=False):
             self._state.stop_recording()
             self._state.begin(until=len(ids) + max_new_tokens)
@@ -208,6 +219,9 @@ class Document:
         version = _version(path, metadata)
         read, facts = saving.Reader(file, path, has_checksums=version > 1), json.loads(metadata["facts"])
         ids = read("ids").to(torch.get_default_device(), copy=True)
+        if getattr(patch.spec.top, "is_quantized", False):  # On some CPUs, bitsandbytes repacks on first use.
+            with _fresh_positions(patch), torch.no_grad():
+                model(input_ids=chat.on_device([0], model), use_cache=False)
         self._identity = identity(patch.spec, tokenizer, ids)
         found = self._identity if version > 1 else identity_of_format_1(patch.spec, tokenizer)
         if differing := differences(facts["identity"], found):

@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from .compat.legacy import register_legacy_models
-from .errors import InputError, MinferenceError, UnsupportedModelError
+from .errors import InputError, MinferenceError, OptionError, UnsupportedModelError
 from .kernels import devices
 from .memory import usage
 from .memory.limits import Limits
@@ -118,6 +118,26 @@ def _for_device_map(limits: Limits) -> dict[int | str, int] | None:
     return {**sizes, "cpu": host}
 
 
+def _checked_overrides(config: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+    """A new kind of RoPE keeps the checkpoint's base, which Transformers would drop."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    kept = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    for name in overrides.keys() & {"rope_parameters", "rope_scaling"}:
+        if isinstance(given := overrides[name], dict):
+            overrides[name] = {**kept, **({"rope_type": given["type"]} if "type" in given else {}), **given}
+    try:
+        for name, value in overrides.items():
+            setattr(config, name, value)
+        if overrides and type(config).__module__.startswith(("transformers.", __package__)):
+            meta_model(config)
+    except Exception as error:  # Each field is checked, or first used, in a way of its own.
+        raise OptionError(
+            f"The model cannot be built with this {' and '.join(overrides)} ({type(error).__name__}: {error}). "
+            "Correct it, or leave it out."
+        ) from error
+    return overrides
+
+
 def load_stock(name_or_path: str | os.PathLike[str], to_patch: bool = False, **options: Any) -> tuple[Any, Any]:
     name, hub = os.fspath(name_or_path), {key: options[key] for key in _HUB if key in options}
     overrides = {key: value for key, value in options.items() if key not in (*_LOADING, "max_memory")}
@@ -153,8 +173,9 @@ def load(name_or_path: str | os.PathLike[str], **options: Any) -> tuple[Any, Any
     """
     loading = {key: options.pop(key) for key in _LOADING if key in options}
     if others := options.keys() - inspect.signature(patch).parameters.keys():
-        config = load_config(name_or_path, **{key: loading[key] for key in _HUB if key in loading})
-        loading |= {key: options.pop(key) for key in others if hasattr(config, key)}
+        hub = {key: loading[key] for key in _HUB if key in loading}
+        config = load_config(name_or_path, **hub)
+        loading |= _checked_overrides(config, {key: options.pop(key) for key in others if hasattr(config, key)})
     checked = make_options(**options)
     if loading.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential"):
         loading["max_memory"] = _for_device_map(checked.limits)

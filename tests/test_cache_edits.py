@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support import cache_of, close, generated, on, padded, pair, prompt, tiny
+from support import ROOT, cache_of, close, generated, on, padded, pair, prompt, tiny
 from transformers import DynamicCache
 
 import minference_like as ml
@@ -49,6 +49,7 @@ def test_an_edit_in_place_counts(kv, from_stock):
         model(prompt(1), **on(cache))
         cache.layers[1].values[:, :, 5:20] = 0
         cache.layers[0].keys.mul_(2)
+        cache.layers[0].values.data = -cache.layers[0].values
     go_on_alike(models, caches)
 
 
@@ -62,6 +63,9 @@ def test_an_edit_of_a_copy_is_refused_and_its_remedy_works(options, mode):
         for edit in (lambda x: x.zero_(), lambda x: x[:, :, 3:].mul_(2), lambda x: torch.neg(x, out=x)):
             with pytest.raises(ml.UnsupportedCallError, match="clone"):
                 edit(layer.values)
+        pytest.raises(ml.UnsupportedCallError, setattr, layer.values, "data", layer.keys.clone())
+        assert not layer.values.cpu().numpy().flags.writeable or not layer.values.is_cpu
+        assert float(f"{layer.keys[0, 0, 0, 0]:.9f}") == pytest.approx(layer.keys.to_sparse().values()[0].item())
         for plain in (layer.values * 2, copy.deepcopy(layer.values), pickle.loads(pickle.dumps(layer.values))):
             assert type(plain.zero_()) is torch.Tensor
         for cache in caches:
@@ -80,6 +84,13 @@ def test_keys_and_values_can_be_assigned(family, config, options):
             layer.keys = change(layer.keys)
             layer.values = change(layer.values)
     go_on_alike(models, caches)
+
+
+@pytest.mark.cpu
+def test_a_cache_that_the_first_release_pickled_goes_on():
+    cache = torch.load(ROOT / "tests/data/released/cache.pt", weights_only=False)
+    plain = DynamicCache([(layer.keys.clone(), layer.values.clone()) for layer in copy.deepcopy(cache).layers])
+    go_on_alike(pair(), [plain, cache])
 
 
 def test_an_evicted_cache_can_be_moved_but_not_cut():

@@ -8,10 +8,12 @@ from peft import LoraConfig, get_peft_model
 from safetensors import safe_open
 from safetensors.torch import save_file
 from support import ROOT, byte_tokenizer, tiny, watch_tokens
+from tiny_types import tiny_type
 
 import minference_like as ml
 from minference_like import chat
 from minference_like.caches import saving
+from minference_like.utils.checkpoints import row_sums
 from minference_like.utils.special_tokens import SpecialTokens
 
 TEXT = "A text of some length, with {braces}. " * 8
@@ -191,6 +193,68 @@ def test_the_active_adapter_counts_and_idle_ones_do_not(tmp_path):
     ours.set_adapter("second")
     pytest.raises(ml.FormatError, ml.Document.load, ours, tokenizer, tmp_path / "first").match("adapter")
     pytest.raises(ml.UnsupportedCallError, document.ask, "Why?").match("adapter")
+
+
+@pytest.mark.parametrize("factor", [2, -1])
+@pytest.mark.parametrize("part", [(slice(16, 17),), (slice(None), slice(3, 5)), (slice(1, None), slice(512, None))])
+def test_changes_that_cancel_in_a_sum_are_seen(factor, part):
+    weight = torch.randn(64, 1024, dtype=torch.bfloat16)
+    before = row_sums([weight])
+    weight[part] *= factor
+    assert row_sums([weight]) != before
+
+
+def test_changes_that_keep_the_reading_valid_are_not_refused():
+    lora, tokenizer = LoraConfig(target_modules=["k_proj"], init_lora_weights=False), byte_tokenizer()
+    ours = ml.patch(get_peft_model(tiny(vocab_size=260), lora).eval())
+    document = ml.Document(ours, tokenizer, TEXT)
+    expected = document.ask("Why?", 5)
+    ours.add_adapter("idle", LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"]))
+    assert ours.eval() and document.ask("Why?", 5) == expected
+    ours.merge_adapter()
+    with pytest.warns(ml.MinferenceWarning, match="merged"):
+        assert document.ask("Why?", 5) == expected
+    merged = ml.Document(ours, tokenizer, TEXT)
+    with ours.disable_adapter():
+        pytest.raises(ml.UnsupportedCallError, merged.ask, "Why?").match("adapter")
+    document = ml.Document(model(), tokenizer, TEXT)
+    expected = document.ask("Why?", 5)
+    document.model.resize_token_embeddings(264)
+    assert document.ask("Why?", 5) == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2", "falcon_h1"])
+def test_inference_mode_comes_and_goes(family):
+    ours = ml.patch(tiny_type(family, vocab_size=260))
+    with torch.inference_mode():
+        document = ml.Document(ours, byte_tokenizer(), TEXT[:60])
+        expected = document.ask("Why?", 5)
+    assert document.ask("Why?", 5) == expected
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:You are calling .generate")
+def test_weights_on_disk_and_stop_strings(tiny_folder, tmp_path):
+    document = ml.Document(*ml.load(tiny_folder), TEXT)
+    document.save(tmp_path / ("a" * 250))
+    on_disk = ml.load(tiny_folder, device_map={"model": "disk", "lm_head": "cpu"}, offload_folder=tmp_path / "weights")
+    expected = document.ask("Why?", 30)
+    assert ml.Document(*on_disk, TEXT).ask("Why?", 30) == expected
+    assert ml.Document.load(*on_disk, tmp_path / ("a" * 250)).ask("Why?", 30) == expected
+    letter = next(x for x in expected if x.isascii() and x.isalnum())
+    assert document.ask("Why?", 30, stop_strings=[letter]) == expected[: expected.index(letter) + 1]
+
+
+def test_quantised_weights_that_are_repacked_on_first_use(tmp_path):
+    def repacking():
+        ours = model()
+        ours.is_quantized, weight = True, ours.model.norm.weight
+        hook = ours.register_forward_pre_hook(lambda *_: (weight.data.neg_(), hook.remove())[1])
+        return ours
+
+    document = ml.Document(repacking(), byte_tokenizer(), TEXT)
+    document.save(tmp_path / "a")
+    assert ml.Document.load(repacking(), byte_tokenizer(), tmp_path / "a").ask("Why?", 5) == document.ask("Why?", 5)
 
 
 def test_another_template_or_vocabulary_is_refused(saved):

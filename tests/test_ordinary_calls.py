@@ -92,6 +92,13 @@ def test_an_evicting_cache_past_its_budget_refuses_before_any_layer_runs():
             call()
 
 
+def test_the_remedy_for_a_refused_lookup_works_on_the_same_cache():
+    (_, ours), cache = pair(**EVICTING), DynamicCache()
+    with pytest.raises(ml.UnsupportedCallError, match="Generate without them"):
+        ours.generate(prompt(70), prompt_lookup_num_tokens=4, max_new_tokens=4, **on(cache))
+    assert torch.equal(*(ours.generate(prompt(70), max_new_tokens=4, **more) for more in (on(cache), {})))
+
+
 def test_transformers_ways_to_ask_for_a_cache():
     (stock, ours), settings = pair(), dict(input_ids=prompt(30), max_new_tokens=5, do_sample=False)
     expected = stock.generate(**settings)
@@ -126,11 +133,13 @@ def test_a_scaled_window_is_the_window():
 
 def test_load_overrides_the_config(tiny_folder):
     yarn = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 64}
-    model, _ = ml.load(tiny_folder, rope_parameters=yarn, max_position_embeddings=256, kv="offload")
+    given = {name: value for name, value in yarn.items() if name != "rope_theta"}
+    model, _ = ml.load(tiny_folder, rope_parameters=given, max_position_embeddings=256, kv="offload")
     expected = tiny("qwen2", vocab_size=260, rope_parameters=yarn, max_position_embeddings=256)(prompt(200)).logits
     close(model(prompt(200)).logits, expected)
-    with pytest.raises(ml.OptionError, match="no option 'rope'"):
-        ml.load(tiny_folder, rope=yarn)
+    for name, value in (("rope", yarn), ("rope_scaling", {"type": "yarm"}), ("max_position_embeddings", "8k")):
+        with pytest.raises(ml.OptionError, match=name):
+            ml.load(tiny_folder, **{name: value})
 
 
 @pytest.mark.cpu

@@ -21,6 +21,11 @@ class CacheLayer(CacheLayerMixin):
     """Positions are the columns of the attention mask, whatever has been dropped since."""
 
     supports_early_init = False
+    # These are defaults of the class, because a layer that an earlier release pickled lacks them.
+    up_projection: tuple[Tensor, Tensor] | None = None  # Latent attention's, as it was in the last prompt.
+    format: Literal["stock", "own"] | None = None  # Known once it matters; see `note_own_format`.
+    assigned: tuple[Tensor | None, Tensor | None] | None = None  # Keys and values that do not match yet.
+    handed_out: tuple[tuple[int, Tensor, Tensor], ...] = ()  # Keys (0) or values (1), and a second view of their data.
 
     def __init__(self, policy: Policy, window: int = END, latent: bool = False) -> None:
         self.store, self.window, self.latent = Store(policy), window, latent
@@ -31,9 +36,7 @@ class CacheLayer(CacheLayerMixin):
         self.store.clear()
         self.evicted_at = 0  # The length when tokens were evicted.
         self.row_starts: list[int] | None = None  # After eviction, where the kept tokens of each row begin.
-        self.up_projection: tuple[Tensor, Tensor] | None = None  # Latent attention's, as it was in the last prompt.
-        self.assigned: tuple[Tensor | None, Tensor | None] | None = None  # Keys and values that do not match yet.
-        self.format: Literal["stock", "own"] | None = None  # Known once it matters; see `note_own_format`.
+        self.up_projection, self.format, self.assigned, self.handed_out = None, None, None, ()
 
     def reset(self) -> None:
         self._forget()
@@ -79,13 +82,25 @@ class CacheLayer(CacheLayerMixin):
             return plain(piece.keys)[..., piece.values.shape[3] :]
         return plain(piece.values if self.latent or which else piece.keys)
 
+    def notice_new_data(self) -> None:
+        """Treat `layer.keys.data = x` as the assignment that it is in a stock cache."""
+        handed_out, self.handed_out = self.handed_out, ()
+        for which, tensor, view in handed_out:
+            if (tensor.dtype, tensor.device) != (view.dtype, view.device) or not tensor.is_set_to(view):
+                self._assign(which, tensor)
+
     def _whole(self, which: int) -> Tensor | None:
+        for each, tensor, _ in self.handed_out:
+            if each == which:
+                return tensor
         if self.assigned is not None:
             return self.assigned[which]
         if not (pieces := self.store.pieces()):
             return None
         if (lent := self.store.lend()) is not None:
-            return self._part(lent, which)
+            view = self._part(lent, which)
+            self.handed_out += ((which, view[:], view),)
+            return self.handed_out[-1][1]
         self.store.link.drain()
         with torch.inference_mode(False):
             return read_only(torch.cat([self._part(piece, which).to(self.store.device) for piece in pieces], 2))
@@ -93,6 +108,7 @@ class CacheLayer(CacheLayerMixin):
     def _assign(self, which: int, tensor: Tensor | None) -> None:
         """Keys and values are assigned one after the other, so the first waits until the second matches it."""
         pair = [tensor if index == which else self._whole(index) for index in (0, 1)]
+        self.handed_out = ()
         keys, values = (None if x is None else writable(x) for x in pair)
         if keys is None and values is None:
             return self._forget()
@@ -125,6 +141,7 @@ class CacheLayer(CacheLayerMixin):
             raise UnsupportedCallError(
                 "Tokens were evicted from this cache, so only a patched model can go on from it."
             )
+        self.notice_new_data()
         piece = self.as_piece(key_states, value_states, self.store.length)
         self.store.write(piece, 0, key_states.shape[0], piece.stop)
         return writable(self.keys), writable(self.values)
@@ -155,6 +172,7 @@ class CacheLayer(CacheLayerMixin):
 
     def truncate(self, target: int) -> None:
         """Keep the keys and values of the first `target` columns."""
+        self.notice_new_data()
         if target == 0:
             return self._forget()
         if target >= self.store.length:
@@ -172,6 +190,7 @@ class CacheLayer(CacheLayerMixin):
         self.store.cut_back(target)
 
     def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.notice_new_data()
         self.store.change_rows(change)
         if self.row_starts is not None:
             self.row_starts = change(torch.tensor(self.row_starts)).tolist()
@@ -186,6 +205,7 @@ class CacheLayer(CacheLayerMixin):
         self._change_rows(lambda x: x.repeat_interleave(repeats, 0))
 
     def offload(self) -> None:
+        self.notice_new_data()
         self.store.move(on_host=True)
 
     def prefetch(self) -> None:

@@ -17,15 +17,24 @@ class ReadOnly(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         copies = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
         with torch._C.DisableTorchFunctionSubclass():
-            versions = [x._version for x in copies]
+            before = [(x._version, x.data_ptr()) for x in copies]
             result = func(*args, **(kwargs or {}))
-            if versions != [x._version for x in copies]:
+            if before != [(x._version, x.data_ptr()) for x in copies]:
                 raise UnsupportedCallError(
                     "This layer's cache is offloaded or quantised, so its keys and values are copies, and an edit in "
                     "place does not reach it. Edit a clone() and assign that to layer.keys or layer.values."
                 )
+            if func is Tensor.numpy:
+                result.flags.writeable = False
             storages = [x.untyped_storage() for x in copies]
-            return tree_map_only(Tensor, lambda y: y.as_subclass(cls) if y.untyped_storage() in storages else y, result)
+
+            def marked(x: Tensor) -> Tensor:
+                return x.as_subclass(cls) if x.layout == torch.strided and x.untyped_storage() in storages else x
+
+            return tree_map_only(Tensor, marked, result)
+
+    def __format__(self, spec: str) -> str:
+        return format(writable(self), spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return writable(self).__reduce_ex__(protocol)

@@ -3,6 +3,7 @@ twice, so going back means restoring a snapshot."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import LinearAttentionLayer
@@ -23,6 +24,12 @@ def snapshot(layer: LinearAttentionLayer) -> Snapshot:
 def restore(layer: LinearAttentionLayer, saved: Snapshot) -> None:
     """`saved` stays as it is, and can be restored again."""
     vars(layer).update(tree_map_only(Tensor, Tensor.clone, saved))
+
+
+def is_frozen(layer: LinearAttentionLayer) -> bool:
+    """Whether its states were made in inference mode, outside which only a copy of them can be updated."""
+    states = (*layer.conv_states.values(), *layer.recurrent_states.values())
+    return not torch.is_inference_mode_enabled() and any(x is not None and x.is_inference() for x in states)
 
 
 def state_bytes(layer: LinearAttentionLayer) -> int:

@@ -76,6 +76,9 @@ class CacheState:
     def check(self, batch: int) -> None:
         """Refuse a cache that was changed from outside into something that no model could have made."""
         layers = self.attention.values()
+        for layer in layers:
+            if layer.handed_out:
+                layer.notice_new_data()
         if any([layer.assigned for layer in layers]):
             raise InputError(
                 "A layer's keys and values differ in rows, length, dtype or device. Assign both, and make them match."
@@ -93,7 +96,7 @@ class CacheState:
 
     def stop_recording(self) -> None:
         """Assisted decoding leaves the layers recording their past, which keeps their windows from sliding."""
-        for layer in self.attention.values():
+        for layer in (*self.attention.values(), *self.recurrent.values()):
             layer.record_past = False
 
     def begin(self, until: int) -> Checkpoint:
@@ -108,6 +111,9 @@ class CacheState:
             if outermost and store.length and (store.policy.rounds or layer.window < until):
                 marks[index] = store.mark(whole=layer.window < until)
         states = {index: recurrent.snapshot(layer) for index, layer in self.recurrent.items()}
+        for index, saved in states.items():
+            if recurrent.is_frozen(self.recurrent[index]):
+                recurrent.restore(self.recurrent[index], saved)
         checkpoint = Checkpoint(self.length, marks, states)
         self.undo = self.undo or checkpoint
         return checkpoint

@@ -41,6 +41,10 @@ class Store:
         self.stage = END
         self.clear()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.clear()  # A store that an earlier release pickled lacks some fields.
+        vars(self).update(state)
+
     def clear(self) -> None:
         self.length = 0
         self.sealed: list[Piece] = []

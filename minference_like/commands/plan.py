@@ -32,6 +32,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.tensor_parallel and len(arguments.gpu) < 2:
         raise OptionError("--tensor-parallel needs more than one GPU. Give --gpu once for each.")
+    for gpu in arguments.gpu:
+        if gpu.lower() not in GPUS and (gpu[:1].isalpha() or (gpu.isdecimal() and len(gpu) < 7)):
+            raise OptionError(
+                f"--gpu {gpu} has no unit, and is none of {', '.join(GPUS)}. Give its memory, as in 24GiB."
+            )
     from .. import plan
 
     sizes = [f"{GPUS[gpu.lower()].memory_gib}GiB" if gpu.lower() in GPUS else gpu for gpu in arguments.gpu]

@@ -86,7 +86,7 @@ def _check(cache: Any, spec: ModelSpec, count: int) -> None:
     # A cache that was made without a config ends at the last layer that has written to it.
     if cache.layers and not max(spec.last_readers) < len(cache.layers) <= count:
         raise UnsupportedCallError(
-            f"The cache has {len(cache.layers)} layers and the model {count}. Pass this model's cache."
+            f"The cache has {len(cache.layers)} layers and the model {len(spec.layers)}. Pass this model's cache."
         )
     for old, layer in pairs:
         if layer.stores_kv and min(getattr(old, "sliding_window", END), END) < layer.window:

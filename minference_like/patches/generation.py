@@ -36,6 +36,7 @@ def generate(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: A
         return original(*args, **kwargs)
     cache, config, output = find_cache(kwargs), patch.spec.config, None
     depth = vars(config).get("num_hidden_layers")
+    recorded = any(getattr(layer, "record_past", False) for layer in getattr(cache, "layers", ()))
     try:
         with Transaction(cache):
             if isinstance(cache, Cache):
@@ -45,6 +46,8 @@ def generate(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: A
     except BaseException:
         if depth is not None:  # Drafting by early exit lowers it, and puts it back only after a success.
             config.num_hidden_layers = depth
+        if isinstance(cache, Cache) and not recorded:
+            CacheState.of(cache).stop_recording()
         raise
     finally:
         for value in (cache, *(output.values() if isinstance(output, dict) else ())):

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -63,17 +64,22 @@ def _own_weights(module: nn.Module) -> Iterator[Tensor]:
             yield hook.weights_map[name] if x.is_meta and hook else x  # accelerate keeps offloaded weights aside.
 
 
-def _weights(module: Any, adapters: list[Any]) -> Iterator[Tensor]:
-    """Those of the base model. What PEFT's active adapters add to it goes into `adapters`."""
-    if not hasattr(module, "adapter_layer_names") or not hasattr(module, "base_layer"):
-        yield from _own_weights(module)
+def _weights(module: Any, ids: Tensor, tables: set[nn.Module], adapters: list[Any]) -> Iterator[Tensor]:
+    """Those of the base model that the tokens `ids` meet. What PEFT's active adapters add goes into `adapters`."""
+    base = module._modules.get("base_layer") or module._modules.get("original_module")
+    if base is None or not hasattr(module, "adapter_layer_names"):
+        for x in _own_weights(module):
+            is_table = isinstance(module, nn.Embedding) and x.dim() == 2 and type(x.data) is Tensor and not x.is_meta
+            yield x[ids.to(x.device)] if is_table and ids[-1] < len(x) and module in tables else x
         for child in module.children():
-            yield from _weights(child, adapters)
+            yield from _weights(child, ids, tables, adapters)
         return
-    yield from _weights(module.base_layer, adapters)
-    for name in () if module.disable_adapters or module.merged else module.active_adapters:
-        tables = (getattr(module, table) for table in module.adapter_layer_names)
-        parts = [table[name] for table in tables if name in table]
+    yield from _weights(base, ids, tables, adapters)
+    merged = getattr(module, "merged", False)
+    adapters += ["unmerged by the next call"] * (merged and module.disable_adapters)
+    for name in () if module.disable_adapters or merged else module.active_adapters:
+        groups = (attrgetter(group)(module) for group in module.adapter_layer_names)
+        parts = [group[name] for group in groups if name in group]
         tensors = [x for part in parts for x in (part.parameters() if isinstance(part, nn.Module) else [part])]
         adapters += [[row_sums(tensors), getattr(module, "scaling", {}).get(name)]] * bool(tensors)
 
@@ -81,7 +87,7 @@ def _weights(module: Any, adapters: list[Any]) -> Iterator[Tensor]:
 def identity(spec: ModelSpec, tokenizer: Any, ids: Tensor) -> dict[str, Any]:
     """For a cache of the tokens `ids`."""
     adapters: list[Any] = []
-    fields = spec.config.to_dict()
+    fields, used = spec.config.to_dict(), ids.unique()
     if "rope_type" in (rope := fields.get("rope_parameters") or {}) and rope["rope_type"] in (
         "dynamic",
         "yarn",
@@ -90,9 +96,9 @@ def identity(spec: ModelSpec, tokenizer: Any, ids: Tensor) -> dict[str, Any]:
         fields["rotary_window"] = fields.get("max_position_embeddings")
     found = {
         **_structure(spec, tokenizer),
-        "weights": row_sums(_weights(spec.decoder, adapters)),
-        "active adapter": _digest(adapters),
-        "vocabulary": _digest(tokenizer.convert_ids_to_tokens(ids.unique().tolist())),
+        "weights": row_sums(_weights(spec.decoder, used, set(spec.embedding.modules()), adapters)),
+        "active adapter": _digest(adapters) if adapters else None,
+        "vocabulary": _digest(tokenizer.convert_ids_to_tokens(used.tolist())),
         "config": {name: x for name, x in fields.items() if _SETTINGS.search(name) and not isinstance(x, dict)},
         "chat template": [_digest(getattr(tokenizer, "chat_template", None)), _digest(chat.user_turn(tokenizer))],
     }

@@ -34,17 +34,17 @@ def stored_parts(tensor: Any) -> Iterator[torch.Tensor]:
 def row_sums(weights: Iterable[torch.Tensor]) -> str:
     """A digest of the sum of the bits in each row of each weight, which no change to a single value escapes.
 
-    The sums are of integers, so they are the same on every device. Saved documents hold it, so it must never change.
+    The sums are of integers, so they are the same on every device. They wrap around, which can hide a change to many
+    values, so some of those count too. Saved documents hold the digest, so it must never change.
     """
     digest, integers = hashlib.sha256(), {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     for x in (part for weight in weights for part in stored_parts(weight)):
         digest.update(str(tuple(x.shape)).encode())
         if x.numel() and not x.is_meta:
-            bits = x.view(integers[x.element_size()])
-            bits = bits.flatten() if x.dim() < 2 or x.shape[-1] == 1 else bits  # bitsandbytes stores one column.
-            sums = bits.sum(-1, dtype=bits.dtype)
-            first_row = bits[(0,) * (bits.dim() - 1)][:4096]  # It shows a change in their order.
-            digest.update(sums.cpu().numpy().tobytes() + first_row.cpu().numpy().tobytes())
+            flat = x.reshape(-1).view(integers[x.element_size()])
+            rows = flat.view(-1, x.shape[-1] if x.dim() and x.shape[-1] > 1 else len(flat))
+            parts = rows.sum(1, dtype=rows.dtype), rows[:, 0], rows[0, :65536], flat[:: len(flat) // 4093 | 1]
+            digest.update(torch.cat(parts).cpu().numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -34,10 +34,11 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise FileNotFoundError(errno.ENOENT, "There is no such folder", str(target.parent))
     if target.is_dir():
         raise IsADirectoryError(errno.EISDIR, "It is a folder", str(target))
-    for left in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+    stem = os.fsdecode(os.fsencode(target.name)[:230])  # A name has at most 255 bytes.
+    for left in target.parent.glob(f".{glob.escape(stem)}.{'[0-9a-f]' * 8}.partial"):
         with contextlib.suppress(OSError), _claimed(left):  # Its writer is alive, or it is another user's.
             pass
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = target.with_name(f".{stem}.{uuid.uuid4().hex[:8]}.partial")
     mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
     with _claimed(partial):
         with open(
