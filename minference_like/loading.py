@@ -47,7 +47,7 @@ _LOADING = (
 
 @contextlib.contextmanager
 def _finding(what: str, name: str, more: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-    expected = (OSError, ValueError, SafetensorError, *more)
+    expected: tuple[type[Exception], ...] = (OSError, ValueError, SafetensorError, *more)
     try:
         yield
     except MinferenceError:

@@ -77,6 +77,7 @@ def test_every_type_that_skips_the_proof_is_tested():
 
 
 @pytest.mark.parametrize("model_type", DECODERS + WRAPPERS)
+@pytest.mark.slow
 def test_prefill_generation_and_a_second_turn(model_type, monkeypatch):
     stock, ours = pair(model_type)
     seen, ids = watch_tokens(projections(ours)), text(90, 2)
@@ -93,6 +94,7 @@ def test_prefill_generation_and_a_second_turn(model_type, monkeypatch):
 
 
 @pytest.mark.parametrize("model_type", KINDS)
+@pytest.mark.slow
 def test_beams_and_caches_that_pass_between_stock_and_patched(model_type):
     stock, ours = pair(model_type)
     ids = text(70)
@@ -138,6 +140,7 @@ def with_images(model, lengths=(20, 30, 9)):
 
 @pytest.mark.parametrize("model_type", WRAPPERS)
 @pytest.mark.parametrize("chunk", [CHUNK, 5])
+@pytest.mark.slow
 def test_images(model_type, chunk):
     """The first image lies across the end of a chunk of 24, and every image of Gemma's is longer than 5."""
     stock, ours = pair(model_type, chunk_size=chunk)
@@ -162,6 +165,7 @@ def test_images_in_padded_rows():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss"])
+@pytest.mark.slow
 def test_soft_caps_and_sinks_on_each_back_end(model_type, backend):
     options = dict(attn="sparse", attn_kwargs={"threshold": 0, "n_last": 9}, dense_below=0, chunk_size=128)
     stock, ours = pair(model_type, backend=backend, **options)
@@ -170,6 +174,7 @@ def test_soft_caps_and_sinks_on_each_back_end(model_type, backend):
 
 
 @pytest.mark.parametrize("model_type", KINDS)
+@pytest.mark.slow
 def test_a_pattern_applies_to_the_full_layers_alone(model_type):
     stock, ours = pair(model_type, attn="a_shape", attn_kwargs={"n_init": 5, "n_local": 10}, dense_below=0)
     at = torch.arange(200)
@@ -188,6 +193,7 @@ def test_a_pattern_applies_to_the_full_layers_alone(model_type):
 
 
 @pytest.mark.parametrize("model_type", KINDS)
+@pytest.mark.slow
 def test_small_caches_apply_to_the_full_layers_alone(model_type):
     stock, ours = pair(model_type, kv="streamingllm", kv_kwargs={"n_init": 4, "n_local": 20})
     ids, caches = text(105), [cache_of(model(text(105)[:, :100])) for model in (ours, stock)]
@@ -211,6 +217,7 @@ def test_small_caches_apply_to_the_full_layers_alone(model_type):
 
 
 @pytest.mark.parametrize("model_type", KINDS)
+@pytest.mark.slow
 def test_offloading(model_type):
     stock, ours = pair(model_type, kv="offload")
     same_generation(ours, stock, **batch_of(70, 33))
@@ -219,6 +226,7 @@ def test_offloading(model_type):
 
 @pytest.mark.parametrize("model_type", KINDS)
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_running_out_of_memory_after_any_layer_has_changed_its_state(model_type, monkeypatch):
     monkeypatch.setattr(usage, "can_spill", lambda device: True)
     stock, ours = pair(model_type)
@@ -247,6 +255,7 @@ def test_running_out_of_memory_after_any_layer_has_changed_its_state(model_type,
 
 @pytest.mark.parametrize("model_type", KINDS)
 @pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.slow
 def test_a_failed_call_leaves_the_cache_as_it_was(model_type, tokens):
     (stock, ours), ids = pair(model_type), text(50 + tokens)
     cache = cache_of(ours(ids[:, :50]))
@@ -260,6 +269,7 @@ def test_a_failed_call_leaves_the_cache_as_it_was(model_type, tokens):
 
 
 @pytest.mark.parametrize("model_type", [*KINDS, "lfm2", "olmo3", "qwen3_vl"])
+@pytest.mark.slow
 def test_documents(model_type, tmp_path):
     sizes = {"vocab_size": 260, **({"vocab_size_per_layer_input": 260} if "gemma4" in model_type else {})}
     (stock, ours), tokenizer, words = pair(model_type, sizes), byte_tokenizer(), "Some long text. " * 4

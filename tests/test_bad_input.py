@@ -92,6 +92,7 @@ def test_a_plan_names_a_window_that_the_prompt_exceeds():
 @pytest.mark.parametrize(
     "settings", [{}, {"llm_int8_skip_modules": ["down_proj", "lm_head"]}, {"bnb_4bit_use_double_quant": True}]
 )
+@pytest.mark.slow
 def test_a_plan_counts_the_bytes_that_bitsandbytes_leaves(family, settings, tmp_path):
     sizes = dict(hidden_size=256, intermediate_size=512, moe_intermediate_size=128, head_dim=64)
     AutoModelForCausalLM.from_config(tiny_config(family, **sizes), dtype=torch.bfloat16).save_pretrained(tmp_path)

@@ -124,6 +124,7 @@ def test_the_cache_of_a_model_with_other_heads_is_refused():
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
 @pytest.mark.parametrize("kv", ["int8", "int4"])
+@pytest.mark.slow
 def test_the_pad_id_has_no_say_in_rounding(family, kv):
     stock, ours = pair(family, kv=kv, kv_kwargs={"residual_length": 4}, chunk_size=64)
     first, second = padded(100, 41, 7), padded(40, 3, 21, side="right")

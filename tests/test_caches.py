@@ -38,6 +38,7 @@ def test_rounding_is_within_half_a_step_of_its_group(bits, per_channel):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("bits, latent", [(8, False), (4, False), (2, False), (4, True)])
 @pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.slow
 def test_kernels_read_packed_pieces_cut_anywhere(backend, bits, latent, listed):
     q, k, v = (torch.randn(2, heads, tokens, 40) for heads, tokens in ((4, 20), (2, 256), (2, 256)))
     whole = Piece(pack(k, bits, 32, True), 24 if latent else pack(v, bits, 32, False))
@@ -119,6 +120,7 @@ def test_pyramid_budgets():
 
 @pytest.mark.parametrize("kv", EVICTING)
 @pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.slow
 def test_padded_rows_equal_their_solo_runs_and_prompts_leave_no_trace(kv, offload):
     _, ours = pair(kv=kv, kv_kwargs={**EVICTING[kv], "offload": offload}, chunk_size=32)
     first = generated(ours, input_ids=prompt(150))[1]
@@ -146,7 +148,10 @@ def test_evicted_tokens_are_freed_as_each_layer_ends():
         (lambda m: tiny()(prompt(1), **on(cache_of(m(prompt(100))))), "only a patched model"),
         (lambda m: m(prompt(1), **on(cache_of(tiny()(prompt(100))))), "stock model's cache"),
         (lambda m: pair(kv="int8")[1](prompt(1), **on(cache_of(m(prompt(100))))), "earlier kv options"),
-        (lambda m: pair("mistral", {"sliding_window": 9}, kv="snapkv")[1](prompt(20)), "sliding window"),
+        (
+            lambda m: pair("mistral", {"sliding_window": 9}, kv="snapkv", kv_kwargs={"budget": 48})[1](prompt(60)),
+            "sliding window",
+        ),
         (lambda m: ml.patch(m, kv="snapkv", kv_kwargs={"budget": 32}), "Raise the budget"),
     ],
 )
@@ -156,6 +161,7 @@ def test_evicting_caches_refuse_what_they_cannot_do(call, message):
 
 
 @pytest.mark.parametrize("tokens", [300, 700])
+@pytest.mark.slow
 def test_divergence_sees_what_a_cache_costs_and_leaves_the_model(tokens):
     (stock, ours), ids = pair(kv="offload"), prompt(tokens)
     dense, _ = quality.log_probabilities(stock, ids), ours(prompt(9))

@@ -74,6 +74,7 @@ def test_a_prompt_has_the_ids_of_the_template(tokenizer):
         assert chat.prompt_ids(tokenizer, text) == by_template(tokenizer, text)
 
 
+@pytest.mark.slow
 def test_a_text_and_its_question_have_the_ids_of_the_template(tokenizer):
     draw = random.Random(0)
     for text in [*TEXTS, *(samples.prose()[: draw.randrange(1, 900)] for _ in range(10))]:

@@ -50,6 +50,7 @@ def test_bad_input_gives_one_line(tmp_path, capsys, content, flags, message):
     assert line.startswith("error: ") and message in line
 
 
+@pytest.mark.slow
 def test_ask_answers_from_a_real_model(tmp_path, capsys, smollm):
     (tmp_path / "a").write_bytes("The lighthouse keeper's cat is named Biscuit.\r\nIt rains a lot.".encode("utf-16"))
     assert (
@@ -80,6 +81,7 @@ def test_the_prompt_is_the_chat_template_and_text_stays_text():
     assert chat.stop_ids(tiny(), tokenizer) == tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|im_start|>"])
 
 
+@pytest.mark.slow
 def test_demo(capsys, tiny_folder):
     assert main(["demo", "--model", tiny_folder, "--attn", "a_shape"]) == 0
     lines, names = capsys.readouterr().out.splitlines(), ("stock", "exact", "a_shape")
@@ -117,6 +119,7 @@ def test_an_older_transformers_is_named(monkeypatch):
         ml.__getattr__("patch")
 
 
+@pytest.mark.slow
 def test_the_wheel_is_pure_and_runs_every_method_without_triton(tmp_path, tiny_folder):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "tests", "results"))

@@ -38,6 +38,7 @@ def check_hopper(kernels):
 
 @needs_triton
 @pytest.mark.parametrize("arch", LIMITS)
+@pytest.mark.slow
 def test_kernels_fit_use_tensor_cores_and_do_not_spill(arch):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     kernels = json.loads(subprocess.check_output([sys.executable, ROOT / "tests/compiling.py", arch], env=environment))

@@ -34,6 +34,7 @@ def one_layer(tokens, monkeypatch, **options):
 
 @needs_triton
 @needs_fake_card
+@pytest.mark.slow
 def test_a_sparse_chunk_takes_few_launches_and_as_many_as_are_modelled(monkeypatch):
     chunks = [launches for launches, _ in one_layer(2**18, monkeypatch, attn="sparse")]
     assert chunks[20]["score_kernel"] == chunks[20]["choose_kernel"] == chunks[20]["fp8_keys_kernel"] == 1
@@ -54,6 +55,7 @@ def test_the_bytes_outside_attention_are_those_counted(fuse, monkeypatch):
 
 @needs_triton
 @needs_fake_card
+@pytest.mark.slow
 def test_the_bytes_of_selection_are_no_fewer_than_those_counted(monkeypatch):
     chunks = one_layer(2**18, monkeypatch, attn="sparse")
     launches, traffic = min(chunks[25:30], key=lambda chunk: chunk[0].total())  # One without a sample.
@@ -85,6 +87,7 @@ def test_the_headline_case():
     assert "modelled, not measured" in str(sparse) and "modelled" in sparse._repr_html_()
 
 
+@pytest.mark.slow
 def test_options_move_the_time_the_right_way():
     def seconds(gpu="h100", **options):
         return ml.prefill_time("llama-3-8b-1m", "256K", gpu, **{"attn": "sparse", **options}).seconds

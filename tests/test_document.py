@@ -39,6 +39,7 @@ def test_a_question_costs_itself_alone_and_equals_a_fresh_stock_run(family, conf
 
 
 @pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.slow
 def test_questions_are_independent_and_survive_saving(options, tmp_path):
     document = ml.Document(model(**options), byte_tokenizer(), TEXT)
     first = document.ask("First?", 80)
@@ -154,6 +155,7 @@ def test_any_damage_is_a_format_error(tmp_path):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_a_damaged_header_of_format_1_is_a_format_error_or_changes_nothing(tmp_path):
     folder = ROOT / "tests/data/document-1"
     (ours, tokenizer), data = ml.load(folder, kv="int4", device_map="cpu"), (folder / "int4.doc").read_bytes()
@@ -278,6 +280,7 @@ def test_a_lossy_reading_is_named_when_it_is_loaded_under_another(tmp_path):
 
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("family, config", [("llama", {}), ("mistral", {"sliding_window": 400})])
+@pytest.mark.slow
 def test_prompt_lookup_gives_the_greedy_answer(family, config, options):
     document = ml.Document(model(family, config=config, **options), byte_tokenizer(), TEXT)
     expected = document.ask("What text?", 12)

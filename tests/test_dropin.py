@@ -90,6 +90,7 @@ def test_nothing_is_ignored_in_silence():
             MInference(**arguments)
 
 
+@pytest.mark.slow
 def test_search_writes_a_file_that_works(tmp_path, capsys):
     path, stock = tmp_path / "found.json", tiny()
     model = MInference(config_path=path, is_search=True)(tiny())

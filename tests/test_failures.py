@@ -67,6 +67,7 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.slow
 def test_a_cache_is_as_it_was_after_an_interrupt_at_any_op(kind, call):
     model, ids = MODELS[kind](), prompt(60) % 99 + 1
     cache = cache_of(model(ids[:, :21], use_cache=True))
@@ -79,6 +80,7 @@ def test_a_cache_is_as_it_was_after_an_interrupt_at_any_op(kind, call):
 
 
 @pytest.mark.filterwarnings("ignore:Ran out of memory")
+@pytest.mark.slow
 def test_running_out_of_memory_at_any_op_gives_the_result_or_changes_nothing():
     model, ids = ml.patch(tiny("mistral", sliding_window=6, **ONE_LAYER), chunk_size=24), prompt(60)
     start, outcomes = cache_of(model(ids[:, :21])), set()
@@ -100,6 +102,7 @@ def test_running_out_of_memory_at_any_op_gives_the_result_or_changes_nothing():
 
 
 @pytest.mark.parametrize("options", [{}, ROUNDING])
+@pytest.mark.slow
 def test_a_document_is_whole_after_an_interrupt_at_any_op_of_a_question(options, tmp_path):
     model = ml.patch(tiny("mistral", sliding_window=12, vocab_size=260, **ONE_LAYER), **options)
     document = ml.Document(model, byte_tokenizer(), "A short text.")

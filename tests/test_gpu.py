@@ -56,6 +56,7 @@ def llama(dtype, **changes):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.slow
 def test_kernels_of_our_own(name, kind, dtype):
     assert engine.failure(name, problem(dtype, **kind)) is None
 
@@ -72,6 +73,7 @@ def test_kernels_of_libraries(decoding, dtype):
 @pytest.mark.parametrize(
     "kind", [{"probes": 5}, {"padded": True, "per_head": True}, {"probes": 1, "fp8": True}], ids=str
 )
+@pytest.mark.slow
 def test_kernels_of_the_selector(kind, dtype):
     problem(dtype, fp8=kind.get("fp8", False))
     assert selector.failure(selector.Problem(TARGET, dtype, GROUP, WIDTH, **kind)) is None
@@ -82,6 +84,7 @@ def test_kernels_of_the_selector(kind, dtype):
 @pytest.mark.parametrize(
     "kind", [{"decoding": True}, {"decoding": True, "bits": 4}, {"span": 64, "unread": True}], ids=str
 )
+@pytest.mark.slow
 def test_split_keys(kind, dtype):
     """With few queries, several programs share the keys of each."""
     splits = []

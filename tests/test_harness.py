@@ -120,6 +120,7 @@ def test_other_settings_or_data_never_reuse_predictions(run, tmp_path):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_an_example_that_cannot_fit_is_counted_and_tried_again(run, tmp_path):
     records = [RECORD, {**RECORD, "context": "x" * 12_000}, RECORD]
     ml.patch(run.model, max_memory="3MiB")
@@ -167,6 +168,7 @@ def test_an_interrupted_run_is_scored_by_id(run):
     assert (row.score, len(row.records), row.failed) == (1.0, 2, 0)
 
 
+@pytest.mark.slow
 def test_a_run_that_searches_first_can_be_resumed(tmp_path, tiny_folder, capsys):
     more = ("--task", "passkey", "--is_search", "--topk_dims_file_path", tmp_path / "p.json")
     for searched in (True, False):
@@ -219,6 +221,7 @@ def test_bad_flags_are_reported_before_the_model_loads(flags, message, capsys, t
 
 @pytest.mark.parametrize("task", choose("all", True))
 @pytest.mark.parametrize("budget", [1200, 9000])
+@pytest.mark.slow
 def test_synthetic_examples_fit_are_seeded_and_have_the_right_answer(task, budget):
     tokenizer = byte_tokenizer()
 
@@ -286,6 +289,7 @@ def command(model, out, *more):
 
 
 @pytest.mark.filterwarnings("default::minference_like.MinferenceWarning")
+@pytest.mark.slow
 def test_killed_runs_and_two_processes_give_the_same_predictions(tmp_path):
     model, more = legacy_folder(tmp_path, "chatglm", vocabulary=300), ("--num_eval_examples", "8")
     whole = subprocess.run([sys.executable, *command(model, tmp_path / "whole", *more)], capture_output=True, text=True)
@@ -313,6 +317,7 @@ def test_a_run_of_format_1_still_opens():
     assert (row.label, len(row.records), row.score) == ("passkey (synthetic)", 3, 1.0)
 
 
+@pytest.mark.slow
 def test_a_real_model_finds_pass_keys(smollm, tmp_path):
     model, tokenizer = ml.load(smollm)
     assert (

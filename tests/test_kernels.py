@@ -72,6 +72,7 @@ def test_reference_is_sdpa_with_the_diagonal_at_the_bottom_right():
 @pytest.mark.parametrize(
     "queries, keys", [(1, 1), (1, 1001), (65, 65), (129, 129), (65, 1001), (1001, 1001), (1, 3000)]
 )
+@pytest.mark.slow
 def test_dense(backend, dtype, queries, keys):
     q, k, v = qkv(queries, keys, dtype=dtype)
     out = ml.attention(q, k, v, backend=backend)
@@ -92,6 +93,7 @@ def test_widths(backend, width, value_width):
 @pytest.mark.parametrize(
     "queries, keys, sink, local", [(1, 129, 4, 32), (129, 129, 0, 1), (100, 1001, 70, 130), (333, 333, 4, 100)]
 )
+@pytest.mark.slow
 def test_a_shape(backend, queries, keys, sink, local):
     q, k, v = qkv(queries, keys)
     out = ml.attention(q, k, v, "a_shape", {"n_init": sink, "n_local": local}, backend)
@@ -101,6 +103,7 @@ def test_a_shape(backend, queries, keys, sink, local):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("span, rows, lists", [(64, 64, 2), (64, 64, 6), (128, 128, 1), (32, 32, 2), (1, 64, 6)])
 @pytest.mark.parametrize("narrowed", [False, True])
+@pytest.mark.slow
 def test_lists_over_pieces(backend, span, rows, lists, narrowed):
     """Unaligned spans, empty lists, padding, a window, and keys that come in two pieces."""
     q, k, v = qkv(90, 301, 6, 2, batch=2, dtype=torch.float16)
@@ -115,6 +118,7 @@ def test_lists_over_pieces(backend, span, rows, lists, narrowed):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("window", [40, 2**30])
+@pytest.mark.slow
 def test_dense_over_pieces_that_cut_through_the_queries(backend, window):
     q, k, v = qkv(100, 150, 4, 2)
     out, lse = Engine(backend).attend(q, Source(Piece(k, v).split(37)), 32**-0.5, Mask(50, window))
@@ -182,6 +186,7 @@ def test_triton_where_it_cannot_run_is_an_error(monkeypatch):
         ml.attention(*(x.cpu() for x in qkv(8, 8)), backend="triton")
 
 
+@pytest.mark.slow
 class TestSelfCheck:
     @pytest.fixture(autouse=True)
     def as_on_a_card(self, monkeypatch):
@@ -221,6 +226,7 @@ class TestSelfCheck:
     "tile",
     sorted({tile for arch in tiles.SHARED_BYTES for tile in tiles.candidates(arch, 32, 2, 128, 64, False, False)}),
 )
+@pytest.mark.slow
 def test_every_tile_computes_the_same(tile, device):
     if tile.descriptors and device.type == "cuda" and devices.architecture(device) != "sm_90":
         pytest.skip("needs Hopper")
@@ -313,6 +319,7 @@ def test_whole_query_blocks_that_list_their_own_keys(window, local, cut):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("softcap, size", [(2.0, 2.0), (50.0, 0.5)])
 @pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.slow
 def test_soft_capping_and_sinks(backend, softcap, size, listed):
     q, k, v = qkv(128, 256, heads=4, kv_heads=2, size=size)
     sinks, blocks, at = torch.tensor([-2.0, 0.0, 3.0, 6.0]), None, torch.arange(256)

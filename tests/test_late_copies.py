@@ -112,6 +112,7 @@ def conversation(model):
 
 
 @pytest.mark.parametrize("options", OFFLOADED)
+@pytest.mark.slow
 def test_an_offloaded_cache(options, request):
     _, ours = pair(chunk_size=64, **options)
     expected, link = conversation(ours), request.getfixturevalue("link")

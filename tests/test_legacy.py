@@ -34,6 +34,7 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("patched", [False, True])
 @pytest.mark.parametrize("case", ["short", "cross", "mid", "long", "batch"])
+@pytest.mark.slow
 def test_reference_outputs(tmp_path, name, patched, case, device):
     model = load(legacy_folder(tmp_path, name))
     assert isinstance(model, GlmForCausalLM if name == "chatglm" else Qwen2ForCausalLM)
@@ -159,6 +160,7 @@ def test_a_model_built_by_remote_code_gets_the_two_lines():
 
 @needs_real
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.slow
 def test_real_tokenizers(name):
     folder = SHARED / "legacy" / name / "real"
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
@@ -269,6 +271,7 @@ def test_chatglm3_tokenizer_is_sentencepiece_with_commands_after_it(tmp_path):
 
 
 @needs_real
+@pytest.mark.slow
 def test_real_configs_plan():
     limits = {0: "76GiB", "cpu": "100GiB"}
     for tokens in (160_000, 2**20):
@@ -282,6 +285,7 @@ def test_real_configs_plan():
 @needs_real
 @needs_fake_card
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_the_real_glm_config_takes_the_memory_of_its_native_shape():
     legacy = AutoConfig.from_pretrained(SHARED / "legacy/chatglm/real", num_layers=3)
     native, options = preset_config("glm-4-9b-1m", num_hidden_layers=3), {"max_memory": "76GiB"}

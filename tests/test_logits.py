@@ -91,6 +91,7 @@ def test_only_the_last_position_reaches_the_head_in_generate():
     assert seen == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_large_vocabulary_costs_little_and_nothing_piles_up(device):
     _, ours = pair(config={"vocab_size": 151_936})
     ours.requires_grad_(True)

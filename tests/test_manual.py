@@ -23,6 +23,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_notebook_runs_and_draws(path, smollm, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbclient.NotebookClient(nbformat.read(path, 4), timeout=600).execute(cwd=tmp_path)
@@ -45,6 +46,7 @@ def scratch(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:No pattern file")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_python_examples(page, smollm, scratch):
     legacy_folder(scratch, "chatglm", vocabulary=300).rename("glm-4-9b-chat-1m")
     names = {"__name__": __name__}
@@ -64,6 +66,7 @@ def test_command_examples(page, smollm, scratch, capsys):
 
 @pytest.mark.filterwarnings("ignore:No pattern file")
 @pytest.mark.parametrize("page", sorted(ROOT.glob("tests/data/released/*.md")), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_examples_of_the_released_docs_still_run(page, smollm, scratch):
     legacy_folder(scratch, "chatglm", vocabulary=300).rename("glm-4-9b-chat-1m")
     names, commands = (

@@ -23,6 +23,7 @@ def traced(model, **inputs):
     return live
 
 
+@pytest.mark.slow
 def test_temporaries_follow_the_chunk_and_not_the_prompt():
     _, ours = pair(config={"intermediate_size": 4096}, chunk_size=256)
     assert (
@@ -31,6 +32,7 @@ def test_temporaries_follow_the_chunk_and_not_the_prompt():
 
 
 @pytest.mark.parametrize("inputs", [{"input_ids": prompt(4096)}, padded(4096), padded(4096, 3000)])
+@pytest.mark.slow
 def test_no_length_by_length_tensor(inputs):
     stock, ours = (traced(model, **inputs) for model in pair("glm"))
     assert ours.largest < 4096**2 and ours.peak["cpu"] <= stock.peak["cpu"]
@@ -43,6 +45,7 @@ def test_a_sliding_window_bounds_the_cache():
 
 
 @needs_fake_card
+@pytest.mark.slow
 def test_glm_at_160k_needs_little_beside_weights_and_cache():
     config = preset_config("glm-4-9b-1m")
     ours = measure(config, 160_000, {"max_memory": LARGE})
@@ -64,6 +67,7 @@ def test_glm_at_160k_needs_little_beside_weights_and_cache():
         ({"max_memory": "12GiB", "kv": "snapkv"}, False),
     ],
 )
+@pytest.mark.slow
 def test_the_plan_matches_a_fake_card(options, on_host):
     """Four of Llama's layers. eval/memory.py runs the whole models at a million tokens."""
     config = preset_config("llama-3-8b-1m", num_hidden_layers=4)
@@ -89,6 +93,7 @@ GEMMA_4_31B = dict(
     [("gemma4_text", GEMMA_4_E2B, 2**17), ("gemma4_text", GEMMA_4_31B, 2**16), ("qwen3_5_text", {}, 2**14)],
     ids=["gemma-4-e2b", "gemma-4-31b", "qwen3.5-9b"],
 )
+@pytest.mark.slow
 def test_the_plan_matches_for_full_size_models_whose_layers_differ(model_type, sizes, tokens):
     """The prompts are short because PyTorch's delta rule loops over every 64 tokens, on fake tensors too."""
     config = AutoConfig.for_model(model_type, **sizes)
@@ -99,6 +104,7 @@ def test_the_plan_matches_for_full_size_models_whose_layers_differ(model_type, s
 
 @needs_fake_card
 @pytest.mark.parametrize("model_type", ["gemma3", "ministral3", "qwen3_5_text", "falcon_h1", "lfm2"])
+@pytest.mark.slow
 def test_hidden_states_on_the_host_meet_no_tensor_on_the_gpu(model_type, monkeypatch):
     candidates = fit._Search.candidates
     monkeypatch.setattr(
@@ -112,6 +118,7 @@ def test_hidden_states_on_the_host_meet_no_tensor_on_the_gpu(model_type, monkeyp
 
 
 @needs_fake_card
+@pytest.mark.slow
 def test_logits_that_the_caller_still_holds_count_against_the_limit():
     with fake_model(preset_config("llama-3-8b-1m", num_hidden_layers=8)) as (model, live):
         ids = torch.zeros(1, 2**17, dtype=torch.long, device="cuda")
@@ -156,6 +163,7 @@ def test_plans_of_the_headline_cases():
     )
 
 
+@pytest.mark.slow
 def test_the_longest_prompt_fits_and_a_longer_one_does_not():
     limits = {0: "24GiB", "cpu": "32GiB"}
     plan = ml.plan("llama-3-8b-1m", "1M", limits)

@@ -28,7 +28,7 @@ from minference_like.kernels.pieces import Piece, Source
 from minference_like.patterns import PATTERNS, Context
 
 SMALL = {
-    "sparse": {"preset": "fast"},
+    "sparse": {"threshold": 1.2},  # The presets read nearly all of so short a prompt.
     "a_shape": {"n_init": 4, "n_local": 40},
     "tri_shape": {"n_init": 4, "n_local": 40, "n_last": 10},
     "tri_mix": {"n_local": 40, "n_last": 10, "starting_layer": 1},
@@ -109,6 +109,7 @@ def test_vertical_slash_kernel(size, slashes):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_vertical_slash_estimate(backend):
     def mask_of(q, k):
         columns, distances = profiles(q, k, 64)
@@ -205,6 +206,7 @@ def test_budgets_that_cover_everything_give_dense(name):
 
 
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.slow
 def test_small_budgets_stream_on_batches_and_later_turns(name):
     stock, ours = pair(attn=name, attn_kwargs=SMALL[name], dense_below=0, chunk_size=128)
     ids = prompt(600)
@@ -221,6 +223,7 @@ def test_small_budgets_stream_on_batches_and_later_turns(name):
 
 
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.slow
 def test_masked_tokens_have_no_say_in_what_is_read(name):
     _, ours = pair(attn=name, attn_kwargs=SMALL[name], dense_below=0, chunk_size=512)
     real = (torch.arange(1500) < 990) | (torch.arange(1500) >= 1020)
@@ -240,6 +243,7 @@ def test_fp16_of_large_magnitude(name):
 @needs_fake_card
 @pytest.mark.parametrize("name", SMALL)
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_no_pattern_waits_for_the_card(name):
     """Reading a value on the host is an error on fake tensors."""
     assert {*SMALL, "dense"} == set(PATTERNS)

@@ -73,6 +73,7 @@ def test_latent_attention_at_its_real_widths(backend):
     assert ml.report(ours).backend == backend
 
 
+@pytest.mark.slow
 def test_decoding_never_expands_the_latent():
     stock, ours = pair("glm4_moe_lite", dict(num_attention_heads=20, num_key_value_heads=20), chunk_size=256)
     expanded = watch_tokens([ours.model.layers[0].self_attn.kv_b_proj])
@@ -158,6 +159,7 @@ def by_definition(model, ids, prompt_length, allows=lambda i, j: j <= i):
 @pytest.mark.parametrize(
     "options", [{}, {"kv": "offload"}, {"attn": "sparse", "attn_kwargs": {"threshold": 0, "n_last": 9}}]
 )
+@pytest.mark.slow
 def test_dual_chunk_attention_is_its_definition(backend, options):
     stock, ours = pair("qwen2", DUAL, chunk_size=27, backend=backend, dense_below=0, **options)
     close(ours(prompt(40)).logits, stock(prompt(40)).logits)

@@ -30,6 +30,7 @@ def as_a_card(monkeypatch):
 
 @pytest.mark.parametrize("host_attention", [False, True])
 @pytest.mark.parametrize("family, config", [("llama", {}), ("glm4", {}), ("mistral", {"sliding_window": 40})])
+@pytest.mark.slow
 def test_offloading_is_exact(family, config, host_attention, monkeypatch, device):
     if device.type == "cpu":
         monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was called"))
@@ -47,6 +48,7 @@ def test_offloading_is_exact(family, config, host_attention, monkeypatch, device
 @pytest.mark.parametrize("attn", ["dense", "sparse"])
 @pytest.mark.filterwarnings("ignore:.*cache layers do not fit")
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_ever_less_memory_gives_the_same_logits(as_a_card, monkeypatch, attn):
     """Down through hidden states on the host, layers on the host, and a layer that comes back in segments."""
     _, ours = pair(config={"num_hidden_layers": 4}, attn=attn, dense_below=0, chunk_size=128)
@@ -65,6 +67,7 @@ def test_ever_less_memory_gives_the_same_logits(as_a_card, monkeypatch, attn):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_freed_working_memory_goes_to_the_cache_and_decoding_spills_later(as_a_card, monkeypatch):
     monkeypatch.setattr(decoder, "DECODE_AHEAD", 16)
     stock, ours = pair(config={"num_hidden_layers": 6}, chunk_size=128, max_memory=1500 * 1024)
@@ -94,6 +97,7 @@ def fail_once(module, call):
     "options", [{}, {"kv": "offload"}, {"kv": "int4"}, {"kv": "snapkv", "kv_kwargs": {"budget": 48}}]
 )
 @pytest.mark.parametrize("part", ["self_attn.q_proj", "mlp"])
+@pytest.mark.slow
 def test_running_out_of_memory_at_any_layer_and_chunk_changes_nothing(options, part):
     _, ours = pair(chunk_size=64, **options)
     expected = generated(ours, **padded(90, 50))[1]
@@ -132,6 +136,7 @@ def test_on_a_card_a_retry_offloads(as_a_card):
 
 @pytest.mark.cpu
 def test_a_layer_that_cannot_return_to_the_card_stays_on_the_host(as_a_card, monkeypatch):
+    monkeypatch.setattr(decoder, "DECODE_AHEAD", 16)
     stock, ours = pair(config={"num_hidden_layers": 6}, chunk_size=128, max_memory=1500 * 1024)
     cache = cache_of(ours(prompt(301)[:, :300], logits_to_keep=1))
     spilled = [layer.store.on_host for layer in cache.layers]

@@ -88,6 +88,7 @@ def test_bf16_is_loaded_only_where_it_is_fast(arch, expected, monkeypatch):
 
 @needs_triton
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs Triton's interpreter")
+@pytest.mark.slow
 def test_self_checks_do_not_follow_the_default_device():
     with torch.device("meta"):
         assert selector.failure.__wrapped__(selector.Problem(devices.HOST, torch.float32, 2, 32)) is None
@@ -114,6 +115,7 @@ def test_where_index_select_copies_its_input_it_gets_no_overlapping_view(monkeyp
         assert (max(growth) > 1) == bool(reads_views)
 
 
+@pytest.mark.slow
 def test_questions_on_a_sliding_window_where_generate_stops_a_step_late(monkeypatch):
     """As on MPS, where it records the past, crops, and then turns the recording off."""
     model = ml.patch(tiny("mistral", sliding_window=20, vocab_size=260))
@@ -124,6 +126,7 @@ def test_questions_on_a_sliding_window_where_generate_stops_a_step_late(monkeypa
     assert [document.ask(question, 50) for question in ("Why?", "How?")] == expected and used
 
 
+@pytest.mark.slow
 def test_a_mac_has_one_pool(monkeypatch):
     monkeypatch.setattr(devices, "default_device", lambda: torch.device("mps"))
     monkeypatch.setattr(usage, "free_bytes", lambda device: 22 * GIB)

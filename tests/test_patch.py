@@ -126,6 +126,7 @@ def test_a_patch_that_fails_halfway_leaves_the_earlier_one(monkeypatch):
         (lambda m: m(prompt(4, 2), **on(cache_of(m(prompt(4))))), "rows"),
     ],
 )
+@pytest.mark.slow
 def test_refusals(call, message):
     with pytest.raises(ml.MinferenceError, match=message):
         call(pair("qwen3_moe", chunk_size=16)[1])

@@ -94,6 +94,7 @@ def test_where_pinning_fails_the_cache_is_pageable(allocator, monkeypatch, allow
 
 @pytest.mark.parametrize("rows, tokens", [(8, 17_000), (1, 100_000), (3, 40_000), (1, 2**20)])
 @pytest.mark.parametrize("kv, bits", [("offload", 16), ("int8", 9)])
+@pytest.mark.slow
 def test_a_plan_counts_what_is_really_pinned(rows, tokens, kv, bits):
     options = {} if kv == "offload" else {"offload": True}
     plan = ml.plan("llama-3-8b-1m", tokens, "79GiB", kv=kv, kv_kwargs=options, batch_size=rows, max_new_tokens=0)

@@ -28,6 +28,7 @@ def conversation(model):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_conversation(family, dtype):
     stock = tiny(family, dtype=dtype).requires_grad_(False)
     exact, theirs = conversation(copy.deepcopy(stock).float()), conversation(stock)

@@ -73,6 +73,7 @@ def test_a_layer_that_chunks_would_change_is_named(path, kind, reason, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("model_type", ["olmoe", "starcoder2", "qwen3_5_text", "falcon_h1"])
+@pytest.mark.slow
 def test_rounding_is_no_reason_to_refuse(model_type, dtype):
     assert ml.patch(tiny_type(model_type, dtype))(prompt(30)).logits.isfinite().all()
 

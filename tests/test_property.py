@@ -26,6 +26,7 @@ PATTERNS = [
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.slow
 def test_a_random_conversation_equals_stock(seed, monkeypatch):
     draw = random.Random(seed)
     for module in (store, segments):

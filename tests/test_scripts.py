@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 import torch
 from support import ROOT
 
@@ -19,6 +20,7 @@ def script(name, *flags, cwd):
     return result
 
 
+@pytest.mark.slow
 def test_gpu_script_in_its_small_mode(tmp_path):
     """Of its checks it runs one, since all are tests of their own."""
     captured.save(captured.Heads(*torch.randn(3, 1, 2, 300, 32)), tmp_path / "heads")
@@ -31,6 +33,7 @@ def test_gpu_script_in_its_small_mode(tmp_path):
     assert all(f"def test_{stage}" in (ROOT / "tests/test_gpu.py").read_text() for stage in CHECKS)
 
 
+@pytest.mark.slow
 def test_long_prompt_script_keeps_the_stock_run(tmp_path, tiny_folder):
     for presets in ([], ["fast"]):
         script(
@@ -41,6 +44,7 @@ def test_long_prompt_script_keeps_the_stock_run(tmp_path, tiny_folder):
     assert fast["kl"] > 0 and fast["density"] < fast["work"] < 1
 
 
+@pytest.mark.slow
 def test_speed_script_names_back_ends_and_separates_the_phases(tmp_path, tiny_folder):
     script(
         "speed.py",

@@ -45,6 +45,7 @@ def test_the_probes_of_a_head_of_a_group_and_of_a_layer_each_cover_a_block_evenl
 
 @each_back_end
 @pytest.mark.parametrize("chunk", [CHUNKS[0], CHUNKS[1]])
+@pytest.mark.slow
 def test_an_outlier_replaces_the_nearest_probe_and_the_summary_is_of_real_queries(steps, chunk, device):
     torch.manual_seed(0)
     q = torch.randn(2, chunk.queries, 2 * chunk.group, 80).transpose(1, 2) + 3
@@ -62,6 +63,7 @@ def test_an_outlier_replaces_the_nearest_probe_and_the_summary_is_of_real_querie
 @each_back_end
 @pytest.mark.parametrize("chunk", CHUNKS)
 @pytest.mark.parametrize("width, padded", [(40, False), (16, True), (192, False)])
+@pytest.mark.slow
 def test_a_score_is_that_of_the_best_key_that_a_probe_sees(steps, chunk, width, padded, device):
     torch.manual_seed(0)
     q, k = torch.randn(2, chunk.queries, 2 * chunk.group, width).transpose(1, 2), torch.randn(2, 2, chunk.keys, width)
@@ -105,6 +107,7 @@ def test_scores_in_fp8_survive_a_large_offset_in_the_keys(device, fp8_rounding):
 @each_back_end
 @pytest.mark.parametrize("chunk", CHUNKS)
 @pytest.mark.parametrize("per_head", [False, True])
+@pytest.mark.slow
 def test_levels_follow_the_mass(steps, chunk, per_head):
     torch.manual_seed(0)
     heads, count = 2 * chunk.group, chunk.query_blocks
@@ -137,6 +140,7 @@ def test_levels_follow_the_mass(steps, chunk, per_head):
     "budget", [Budget(EVEN), Budget(0, share=0.3), Budget(0, share=0), Budget(EVEN - 2, 4, 0.1, shared=True)]
 )
 @pytest.mark.parametrize("spread", [4, 1500], ids=["ties", "distinct"])
+@pytest.mark.slow
 def test_the_room_goes_to_the_highest_levels(steps, chunk, budget, spread):
     torch.manual_seed(0)
     levels = torch.full((1, 3, chunk.query_blocks, chunk.key_blocks), UNSEEN, dtype=torch.int16)
@@ -164,6 +168,7 @@ def test_the_room_goes_to_the_highest_levels(steps, chunk, budget, spread):
         sample="probes", score="scores", products="products", normalise="ranking", rank="ranking", choose="lists"
     ).items(),
 )
+@pytest.mark.slow
 def test_the_self_check_catches_a_fault_in_any_step(step, message, monkeypatch, device):
     sound = getattr(triton_selector, step)
 

@@ -129,6 +129,7 @@ def draw(request, monkeypatch):
 
 
 @pytest.mark.parametrize("draw", range(40), indirect=True)
+@pytest.mark.slow
 def test_a_random_sequence_of_calls_equals_stock(draw):
     conversation = Conversation(draw)
     for name in [*draw.choices([name for name in vars(Conversation) if name[0] != "_"], k=10), "decode"]:
@@ -137,6 +138,7 @@ def test_a_random_sequence_of_calls_equals_stock(draw):
 
 
 @pytest.mark.parametrize("draw", range(10), indirect=True)
+@pytest.mark.slow
 def test_a_random_sequence_of_questions_failures_saves_and_loads_equals_stock(draw, tmp_path):
     stock, tokenizer = draw.choice(list(MODELS.values()))(vocab_size=260), byte_tokenizer()
     ours, text = ml.patch(copy.deepcopy(stock), chunk_size=16, **draw.choice(CACHES)), "A text." * draw.randint(1, 12)

@@ -53,8 +53,9 @@ def test_a_head_whose_sink_takes_its_attention_reads_only_what_it_must(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("per_head", [False, True])
+@pytest.mark.slow
 def test_a_block_that_one_query_needs_is_read(backend, per_head):
-    q, k, v = heads(64, 2048)
+    q, k, v = heads(64, 4096)
     k[:, :, 640:704, 0] += 5
     q[0, 1, 20, 0] = 30
     tally = Tally()
@@ -98,6 +99,7 @@ def test_the_cap_goes_to_the_head_that_needs_it():
 
 @pytest.mark.parametrize("size", [0, 0.02])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_an_evenly_attending_head_keeps_its_output(size, dtype):
     """Its values average out, which is the worst case: the blocks that are read would alone be off by 400%."""
     (q, k, v), tally = heads(100, 2**17, dtype=dtype), Tally()
@@ -108,6 +110,7 @@ def test_an_evenly_attending_head_keeps_its_output(size, dtype):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("window", [END, 500])
+@pytest.mark.slow
 def test_unread_keys_hold_no_padding_and_nothing_from_beyond_the_window(backend, window):
     (q, k, v), valid = heads(150, 900), torch.rand(1, 900) > 0.3
     context = context_of(q * 0, k, v, backend, valid=valid)
@@ -141,6 +144,7 @@ def test_the_report_gives_work_and_kept_mass_for_every_pattern():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_the_choice_does_not_depend_on_chunks_though_probes_thin_out_and_sharpness_is_remembered(backend, monkeypatch):
     monkeypatch.setattr(sparse, "PROBES_HALVE_AT", (1152, 1280))
     (q, k, v), pattern = heads(1536, 1536, width=16), Sparse(threshold=1.4, n_last=0)
@@ -151,6 +155,7 @@ def test_the_choice_does_not_depend_on_chunks_though_probes_thin_out_and_sharpne
 
 @needs_triton
 @pytest.mark.parametrize("kv", ["auto", "int8"])
+@pytest.mark.slow
 def test_attention_in_fp8_is_close_and_is_not_ignored(kv, device, fp8_rounding):
     if reason := why_not_fp8(device, torch.float16, 32):
         pytest.skip(reason)
@@ -206,13 +211,14 @@ def test_in_a_model_on_any_chunks_rows_and_turns():
 
 
 def test_short_contexts_run_dense():
-    stock, ours = pair(attn="sparse", attn_kwargs={"preset": "fast"}, dense_below=600)
+    stock, ours = pair(attn="sparse", attn_kwargs={"threshold": 1.2}, dense_below=600)
     close(ours(prompt(599)).logits, stock(prompt(599)).logits)
     assert ml.report(ours).density == 1
     ours(prompt(600))
     assert ml.report(ours).density < 1
 
 
+@pytest.mark.slow
 def test_a_real_model_stays_close_to_dense(smollm):
     """At 3K tokens, to be quick. eval/quality.py measures 8K."""
     model, tokenizer = load_stock(smollm, dtype=torch.float32)
@@ -221,6 +227,7 @@ def test_a_real_model_stays_close_to_dense(smollm):
     assert point.kl <= 0.03 and point.density <= 0.5
 
 
+@pytest.mark.slow
 class TestGranite:
     @pytest.fixture
     def loaded(self, granite):

@@ -74,6 +74,7 @@ def models(request):
     assert 0 < max(seen) <= CHUNK
 
 
+@pytest.mark.slow
 def test_forward(models):
     stock, ours = models
     ids = prompt(100, 2)
@@ -94,6 +95,7 @@ def test_embeddings_and_hidden_states(models):
 
 
 @pytest.mark.parametrize("short", [0, 1024], ids=["row-by-row", "together"])
+@pytest.mark.slow
 def test_padded_batches(models, short, monkeypatch):
     monkeypatch.setattr(rows, "_SHORT", short)
     stock, ours = models
@@ -104,6 +106,7 @@ def test_padded_batches(models, short, monkeypatch):
     same_generation(ours, stock, **padded(90, 20))
 
 
+@pytest.mark.slow
 def test_generate(models):
     stock, ours = models
     same_generation(ours, stock, input_ids=prompt(100), new=30)
@@ -131,6 +134,7 @@ def test_second_turn(models):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_prompts_a_b_a(family):
     _, ours = pair(family, chunk_size=CHUNK)
     first, _, again = (generated(ours, input_ids=prompt(n, seed=n))[1] for n in (70, 120, 70))
@@ -228,6 +232,7 @@ def test_autocast(device):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_a_shape_is_stock_under_that_mask_in_chunks_and_turns(backend):
     stock, ours = pair(
         attn="a_shape", attn_kwargs={"n_init": 5, "n_local": 40}, dense_below=0, chunk_size=50, backend=backend

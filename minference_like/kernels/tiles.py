@@ -39,7 +39,8 @@ def candidates(arch: str, width: int, itemsize: int, rows: int, span: int, packe
     elif span == 1:
         tiles = [Tile(64, 16, 4, 1 if arch == "gfx942" else 2)]
     elif row_bytes > 256 or itemsize > 2 or packed:
-        tiles = [Tile(64, 32, 8, 1 if arch == "gfx942" else 2)]
+        tight = arch == "gfx942" or (arch == "sm_89" and packed and row_bytes > 256)
+        tiles = [Tile(64, 32, 8, 1 if tight else 2)]
     else:
         tiles = [tile for tile in _NARROW[arch] if tile.rows <= max(rows, 64)]
     most = min(span if span > 1 else 64, 32 if padded and rows > 16 else 64)  # A padding mask costs registers.

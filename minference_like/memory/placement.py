@@ -119,12 +119,10 @@ class Placer:
         except (RuntimeError, MemoryError) as error:
             if on_host or not usage.is_out_of_memory(error):
                 raise
-            if not self._warned:
-                self._warned = True
-                warn(
-                    "Ran out of memory while a cache layer returned to the GPU. It stays on the host, which makes "
-                    "decoding slower. Free the GPU of other work, or set max_memory to what is free."
-                )
+            warn(
+                "Ran out of memory while a cache layer returned to the GPU. It stays on the host, which makes "
+                "decoding slower. Free the GPU of other work, or set max_memory to what is free."
+            )
 
     def longest(
         self, model: nn.Module, layers: list[nn.Module], shape: Shape, policy: Policy, limits: Limits, job: Job

@@ -114,11 +114,34 @@ class _Trace:
             return _run(self.spec, case)
 
 
-def _differs(ours: Tensor, stock: Tensor, case: _Case, tolerance: float) -> bool:
+def _errors(ours: Tensor, stock: Tensor, case: _Case) -> Tensor:
+    """For each real token, relative to the size of its output."""
     real = case.mask.bool().to(stock.device)
     ours, stock = (x.reshape(*real.shape, -1)[real].float() for x in (ours, stock))
-    within = (ours - stock).norm(dim=1) <= tolerance * stock.norm(dim=1)
-    return bool((~within).float().mean() > _OUTLIERS)
+    return (ours - stock).norm(dim=1) / stock.norm(dim=1).clamp(min=1e-30)
+
+
+def _differs(ours: Tensor, stock: Tensor, case: _Case, tolerance: float | Tensor) -> bool:
+    return bool((~(_errors(ours, stock, case) <= tolerance)).float().mean() > _OUTLIERS)
+
+
+def _sensitivity(spec: ModelSpec, case: _Case, stock: Tensor) -> Tensor:
+    """How far the stock model's own output moves, for each token, when every layer rounds differently.
+
+    In bf16, a real model can grow one rounding step into another output altogether for a few random tokens.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def jitter(module: nn.Module, args: Any, output: Any) -> Any:
+        hidden = output[0] if isinstance(output, tuple) else output
+        noise = torch.randn(hidden.shape, generator=generator, device="cpu").to(hidden.device)
+        hidden = (hidden * (1 + torch.finfo(hidden.dtype).eps * noise)).to(hidden.dtype)
+        return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
+
+    with contextlib.ExitStack() as hooks:
+        for layer in spec.modules:
+            hooks.enter_context(layer.register_forward_hook(jitter))
+        return _errors(_run(spec, case)[0], stock, case)
 
 
 def _tolerance(spec: ModelSpec) -> float:
@@ -207,16 +230,28 @@ def _prove(spec: ModelSpec) -> ModelSpec:
             if cause := _cause(layer, stock, ours, case):
                 raise refusal(spec.top, f"layer {layer.index} {cause}")
 
-    def agrees(candidate: ModelSpec) -> bool:
-        with _patched(candidate, cases[0]), contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
-            return not _differs(_run(candidate, cases[0])[0], expected[0], cases[0], 8 * _tolerance(spec))
-        return False
+    return _as_measured(_leanest(spec, careful, cases[0], expected[0]), cache)
 
-    # Writing over hidden states and computing logits on demand save memory, but not every model allows them.
-    for candidate in (spec, replace(spec, lazy_logits=False), replace(spec, in_place=False), careful):
-        if agrees(candidate):
-            return _as_measured(candidate, cache)
-    raise refusal(spec.top, "each layer agrees with the stock model, but the whole model does not")
+
+def _leanest(spec: ModelSpec, careful: ModelSpec, case: _Case, stock: Tensor) -> ModelSpec:
+    """Writing over hidden states and computing logits on demand save memory, but not every model allows them."""
+
+    def output(candidate: ModelSpec) -> Tensor | None:
+        with _patched(candidate, case), contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
+            return _run(candidate, case)[0]
+        return None
+
+    ours, tolerance = output(careful), 8 * _tolerance(spec)
+    if ours is None or (
+        _differs(ours, stock, case, tolerance)
+        and _differs(ours, stock, case, (4 * _sensitivity(spec, case, stock)).clamp(min=tolerance))
+    ):
+        raise refusal(spec.top, "each layer agrees with the stock model, but the whole model does not")
+    for candidate in (spec, replace(spec, lazy_logits=False), replace(spec, in_place=False)):
+        # These round as the careful run does, so they must agree with it closely.
+        if (found := output(candidate)) is not None and not _differs(found, ours, case, _tolerance(spec)):
+            return candidate
+    return careful
 
 
 def prove(spec: ModelSpec) -> ModelSpec:
