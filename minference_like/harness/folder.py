@@ -31,7 +31,7 @@ def _stored(folder: Path) -> dict[str, Any] | None:
         raise FormatError(f"{path} is damaged. Restore it, or use another output_dir.") from None
     if version != VERSION:
         raise FormatError(
-            f"{path} has format version {version}, and this release reads {VERSION}. Upgrade minference_like."
+            f"{path} has format version {version!r}, and this release reads {VERSION}. Upgrade minference_like."
         )
     if not isinstance(stored.get("settings"), dict) or not isinstance(stored.get("versions", []), list):
         raise FormatError(f"{path} lacks its settings. Restore it, or use another output_dir.")

@@ -30,7 +30,7 @@ _NAME = re.compile(rf"(?:preds|prediction)_({'|'.join(TASKS)})(?:_\d+-\d+)?\.jso
 def scored(task: str, record: Mapping[str, Any], rules: str, where: str) -> dict[str, Any]:
     if record.get("version", VERSION) != VERSION:
         raise FormatError(
-            f"{where} has format version {record['version']}, and this release reads "
+            f"{where} has format version {record['version']!r}, and this release reads "
             f"{VERSION}. Upgrade minference_like."
         )
     prediction, truth = record.get("prediction", record.get("pred")), record.get("ground_truth", record.get("label"))

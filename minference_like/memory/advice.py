@@ -57,7 +57,7 @@ def about_not_fitting(
     if job.batch > 1:
         remedies.append("fewer rows or beams")
     most = longest(shape, policy, job, devices, host_limit)
-    remedies.append(f"a prompt of at most {most:,} tokens" if most else "quantised weights")
+    remedies.append(f"a prompt of at most {most:,} tokens" if most else "smaller or quantised weights")
     rows = f"{job.batch} rows of " if job.batch > 1 else ""
     tokens = job.past + job.tokens + job.future
     return f"{rows}{tokens:,} tokens need {problem}. What would help: {'; '.join(remedies)}; more memory."
