@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import byte_tokenizer, pair, tiny_config
+from support import pair, tiny, tiny_config
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import minference_like as ml
@@ -74,12 +74,11 @@ def test_a_gpu_by_name(capsys):
 
 
 @pytest.mark.cpu
-def test_a_plan_counts_the_precision_that_will_run(tmp_path):
-    AutoModelForCausalLM.from_config(tiny_config("qwen2"), dtype=torch.bfloat16).save_pretrained(tmp_path)
-    byte_tokenizer().save_pretrained(tmp_path)
-    model = ml.load(tmp_path)[0]
-    assert ml.plan(tmp_path, 100).weight_bytes == pytest.approx(weight_bytes(model).total(), rel=0.01)
-    assert ml.plan(model.half(), 100).weight_bytes == pytest.approx(weight_bytes(model).total(), rel=0.01)
+def test_a_plan_is_clear_about_its_precision():
+    tight, ample = (ml.plan("llama-3-8b-1m", 100, {"cpu": size}) for size in ("20GiB", "40GiB"))
+    assert tight.fits and "load chooses float32" in tight.advice and not ample.advice
+    model = tiny().half()
+    assert ml.plan(model, 100).weight_bytes == pytest.approx(weight_bytes(model).total(), rel=0.01)
 
 
 def test_a_plan_names_a_window_that_the_prompt_exceeds():

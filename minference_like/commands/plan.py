@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=flags.positive, default=1, metavar="N")
     parser.add_argument("--num-beams", type=flags.positive, default=1, metavar="N")
     parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
-    parser.add_argument("--dtype", help="float32, float16 or bfloat16 (default: the config's; float32 on this CPU)")
+    parser.add_argument("--dtype", help="float32, float16 or bfloat16 (default: the config's)")
     parser.add_argument("--weights", help="int4 or int8, for quantised weights")
     parser.add_argument("--cpu-embedding", action="store_true", help="keep the embedding table on the host")
     parser.add_argument("--tensor-parallel", action="store_true", help="GPUs share every layer")

@@ -10,7 +10,7 @@ import torch
 from ..caches import Policy
 from ..errors import OptionError
 from ..kernels import devices
-from ..loading import default_dtype, load_config, meta_model
+from ..loading import load_config, meta_model
 from ..patches.api import make_options
 from ..patches.inspection import inspect_model
 from ..patches.sizes import shape_of
@@ -21,7 +21,7 @@ from ..utils.settings import check_choice, check_int
 from ..utils.tables import Table, Tabular
 from ..utils.units import parse_tokens, show_bytes
 from . import advice, usage
-from .fit import DECODE_AHEAD, UNLIMITED, Device, Job, cache_bytes, fit_all, longest
+from .fit import DECODE_AHEAD, MARGIN, UNLIMITED, Device, Job, cache_bytes, fit_all, longest
 from .limits import Limits, MaxMemory
 from .weights import BITS, count_weights
 
@@ -138,7 +138,7 @@ def plan(
         max_memory: As for `patch`. Several GPUs take whole layers each, and `{"mps": size}` is a Mac's one pool.
         batch_size: Rows in the call. `num_beams` multiplies them.
         max_new_tokens: How far the cache will grow after the prompt.
-        dtype: By default the model's or the config's, else bfloat16. For a checkpoint on this CPU it is float32.
+        dtype: By default the model's or the config's, else bfloat16.
         weights: "int4" or "int8" for layers quantised by bitsandbytes.
         tensor_parallel: Each GPU takes a share of every layer.
 
@@ -160,8 +160,6 @@ def plan(
     spec = inspect_model(meta_model(config))
     limits, host = _limits(options.limits)
     stated = getattr(config_or_name, "dtype", None) or config.dtype or torch.bfloat16  # A model may have been cast.
-    if dtype is None and "cpu" in limits and isinstance(config_or_name, str | os.PathLike) and config.name_or_path:
-        stated = default_dtype(config, devices.HOST)
     name = str(dtype or stated).removeprefix("torch.")
     check_choice("dtype", name, _DTYPES)
     shape = shape_of(spec, _DTYPES[name].itemsize, len(limits) if tensor_parallel else 1)
@@ -197,6 +195,8 @@ def plan(
     notes = [note] * bool(note)
     if count > (window := context_window(spec.config) or count):
         notes.append(f"The model's window is {window:,} tokens. A longer prompt runs, but answers may be poor.")
+    if fits and dtype is None and shape.itemsize == 2 and 2 * peaks[0] > limits.get("cpu", UNLIMITED) * (1 - MARGIN):
+        notes.append(f"It fits in {name} alone, and load chooses float32 on a CPU. Pass dtype={name!r} to load.")
     if plain_experts:
         notes.append(f"bitsandbytes does not quantise this model's experts, which take {show_bytes(plain_experts)}.")
     copies = len(cards) if tensor_parallel else 1
