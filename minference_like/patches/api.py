@@ -9,7 +9,6 @@ from torch import nn
 
 from ..caches import CACHES
 from ..errors import OptionError, UnsupportedCallError
-from ..kernels import devices
 from ..kernels.engine import BACKENDS, Engine
 from ..memory import usage
 from ..memory.limits import Limits, MaxMemory
@@ -119,9 +118,12 @@ def patched_for_a_while(model: nn.Module, options: Options) -> Iterator[None]:
     try:
         yield
     finally:
-        if (current := find_patch(model)) is not None:
-            remove(current)
-        usage.release_pinned(devices.HOST) if earlier is None else install(earlier)
+        if earlier is None:
+            unpatch(model)
+        else:
+            if (current := find_patch(model)) is not None:
+                remove(current)
+            install(earlier)
 
 
 def patch(

@@ -26,8 +26,7 @@ def find_cache(kwargs: dict[str, Any]) -> Any:
 
 def take_cache(kwargs: dict[str, Any]) -> Any:
     """Remove the cache from a call's keywords, under any of its names."""
-    found = None
+    found = find_cache(kwargs)
     for name in _CACHE_NAMES:
-        if (cache := kwargs.pop(name, None)) is not None and found is None:
-            found = cache
+        kwargs.pop(name, None)
     return found

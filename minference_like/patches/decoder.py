@@ -21,7 +21,7 @@ from ..patterns import Dense
 from . import images, refusals
 from .adoption import adopt, new_cache
 from .call import CURRENT, PLACEHOLDER, Call
-from .compat import CACHE, find_cache, take_cache
+from .compat import CACHE, take_cache
 from .hooks import forward_hooks
 from .metadata import AttentionMetadata, padding_mask
 from .prefill import Prefill
@@ -99,12 +99,11 @@ def _plan(call: Call, kwargs: dict[str, Any]) -> Prefill | None:
     )
 
 
-def _begin(patch: Patch, kwargs: dict[str, Any]) -> Call:
+def _begin(patch: Patch, cache: Any, kwargs: dict[str, Any]) -> Call:
     """Check and plan the call, and rewrite `kwargs` for the stock forward."""
     batch, tokens = refusals.prompt_size(kwargs)
     refusals.check_call(patch, kwargs)
-    spec, cache = patch.spec, take_cache(kwargs)
-    keeps_cache = cache is not None
+    spec, keeps_cache = patch.spec, cache is not None
     cache = new_cache(spec) if cache is None else cache
     state = adopt(cache, spec, patch.options.policy)
     state.check(batch)
@@ -199,15 +198,15 @@ def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: An
     if not patch.active:
         return original(*args, **kwargs)
     kwargs = by_keyword(original, args, kwargs)
-    if find_cache(kwargs) is None and refusals.asked_for("use_cache", kwargs, patch.spec.config):
-        take_cache(kwargs)
-        kwargs[CACHE] = new_cache(patch.spec)
-    with Transaction(find_cache(kwargs)):
-        return _forward(original, patch, kwargs)
+    cache = take_cache(kwargs)
+    if cache is None and refusals.asked_for("use_cache", kwargs, patch.spec.config):
+        cache = new_cache(patch.spec)
+    with Transaction(cache):
+        return _forward(original, patch, cache, kwargs)
 
 
-def _forward(original: Callable[..., Any], patch: Patch, kwargs: dict[str, Any]) -> Any:
-    call = _begin(patch, kwargs)
+def _forward(original: Callable[..., Any], patch: Patch, cache: Any, kwargs: dict[str, Any]) -> Any:
+    call = _begin(patch, cache, kwargs)
     if not call.is_prompt or (prefill := call.prefill) is None:
         return _run(original, call, kwargs)
     began, record = time.perf_counter(), usage.high_water_bytes(prefill.layer_devices[0])

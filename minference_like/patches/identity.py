@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from operator import attrgetter
 from typing import Any
@@ -88,11 +88,7 @@ def identity(spec: ModelSpec, tokenizer: Any, ids: Tensor) -> dict[str, Any]:
     """For a cache of the tokens `ids`."""
     adapters: list[Any] = []
     fields, used = spec.config.to_dict(), ids.unique()
-    if "rope_type" in (rope := fields.get("rope_parameters") or {}) and rope["rope_type"] in (
-        "dynamic",
-        "yarn",
-        "longrope",
-    ):
+    if (fields.get("rope_parameters") or {}).get("rope_type") in ("dynamic", "yarn", "longrope"):
         fields["rotary_window"] = fields.get("max_position_embeddings")
     found = {
         **_structure(spec, tokenizer),
@@ -115,12 +111,15 @@ def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return found
 
 
+def _name_in(table: Mapping[str, type], value: object) -> str:
+    return next((name for name, kind in table.items() if type(value) is kind), type(value).__name__)
+
+
 def storage_of(options: Options) -> dict[str, Any]:
     """The `kv` options that decide what is stored, as opposed to where."""
     policy = options.policy
-    name = next((name for name, kind in CACHES.items() if type(policy) is kind), type(policy).__name__)
     settings = {key: value for key, value in asdict(policy).items() if key not in ("offload", "host_attention")}
-    return {"kv": name, **settings} if policy.rounds or policy.evicts else {"kv": "auto"}
+    return {"kv": _name_in(CACHES, policy), **settings} if policy.rounds or policy.evicts else {"kv": "auto"}
 
 
 def lossy_reading(options: Options, tokens: int) -> str | None:
@@ -128,5 +127,4 @@ def lossy_reading(options: Options, tokens: int) -> str | None:
     pattern = options.pattern
     if isinstance(pattern, Dense) or tokens < options.dense_below:
         return None
-    name = next((name for name, kind in PATTERNS.items() if type(pattern) is kind), type(pattern).__name__)
-    return f"attn={name!r}, as {pattern!r:.300}"
+    return f"attn={_name_in(PATTERNS, pattern)!r}, as {pattern!r:.300}"
