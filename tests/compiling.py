@@ -13,8 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from minference_like.kernels import selection, triton_backend, triton_selector
+from minference_like.kernels import packed_backend, selection, triton_backend, triton_selector, votes
 from minference_like.kernels.fp8 import Fp8Keys
+from minference_like.kernels.gather import Gatherer
+from minference_like.kernels.pieces import Source
 from minference_like.kernels.selfcheck import Problem, sample
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
@@ -29,6 +31,7 @@ ATTENTION = {
     "int4-decode": Problem(CPU, BF16, 8, 128, 128, decoding=True, bits=4),
     "int8-sparse": Problem(CPU, BF16, 8, 128, 128, span=64, bits=8),
     "capped-sparse": Problem(CPU, BF16, 2, 128, 128, span=64, unread=True, softcap=True),
+    "reserved-decode": Problem(CPU, BF16, 4, 128, 128, decoding=True, position=True),
     "wide-512": Problem(CPU, BF16, 8, 512, 512),
     "wide-256": Problem(CPU, BF16, 4, 256, 256),
     "wide-256-int8": Problem(CPU, BF16, 4, 256, 256, bits=8),
@@ -96,6 +99,7 @@ def facts_of(target, source, options):
         "registers": count["REG"],
         "spilled": count["STACK"] + count["LOCAL"],
         "machine_loops": machine_loops(listing),
+        "wide_loads": "LDG.E.128" in listing,
         "source_loops": [re.findall(r"\b(?:scf|tt|ttg|ttng|arith|math)\.\w+", body) for body in loops],
     }
 
@@ -139,8 +143,41 @@ def selection_launches(arch, queries, keys):
     }
 
 
+def decoding_launches(arch, keys):
+    def problem(**kind):
+        return sample(Problem(CPU, BF16, 4, 128, 128, decoding=True, **kind), keys=keys)
+
+    def packed(**kind):
+        q, piece, scale, mask, _ = problem(**kind)
+        return packed_backend.attention_launch(q, piece, scale, mask)
+
+    def gather(**kind):
+        return Gatherer(Source([problem(**kind)[1]]), CPU, True).launch(torch.zeros(2, 2, keys // 50, dtype=torch.long))
+
+    q, piece, *_ = problem()
+    copy, valid = votes.RoughKeys.of(piece.keys[:, :, : keys // 64 * 64]), torch.ones(2, 8192, dtype=torch.bool)
+    scoring = votes.score_launch(q, copy, valid, q[..., 0].float(), 0.1, None)
+    launches = {
+        "packed-int2": packed(bits=2),
+        "packed-int4": packed(bits=4),
+        "packed-int8": packed(bits=8, padded=True),
+        "packed-e4m3": packed(bits=8, floating=True),
+        "copy-score": scoring,
+        "vote": votes.vote_launch(*scoring.outputs.values(), 2),
+        "gather": gather(),
+        "gather-int4": gather(bits=4),
+    }
+    for launch in launches.values():
+        if "PTX" in launch.settings:
+            launch.settings["PTX"] = arch.startswith("sm_")
+    return launches
+
+
 def main(arch):
-    target, by_length = target_of(arch), [selection_launches(arch, *lengths) for lengths in LENGTHS]
+    target = target_of(arch)
+    by_length = [selection_launches(arch, *lengths) for lengths in LENGTHS]
+    for launches, (_, keys) in zip(by_length, LENGTHS, strict=True):
+        launches.update({} if arch in BLACKWELL else decoding_launches(arch, keys))
     launches = {**dict(attention_launches(arch)), **{name: [x[name] for x in by_length] for name in by_length[0]}}
     kernels = {}
     for name, alike in launches.items():

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,6 +66,11 @@ def seconds(work: Callable[[], object], device: torch.device, runs: int = 3) -> 
     return min(times)
 
 
+def send(numbers: list[Any], device: torch.device) -> Tensor:
+    """Whole numbers as a tensor on `device`, without waiting for it."""
+    return torch.tensor(numbers, dtype=torch.int64, device=HOST).to(device, non_blocking=device.type == "cuda")
+
+
 def copy_rows(target: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
     """Copy head by head where a tensor is strided: a strided copy between devices goes through a temporary."""
     if source.dim() <= 2 or (source.is_contiguous() and target.is_contiguous()) or not non_blocking:
@@ -106,6 +112,7 @@ class Link:
 
     def keep_on_host(self, tensor: Tensor) -> Tensor:
         """A copy of a host tensor, in memory that later copies can overlap from."""
+        synchronize(self.device)  # A kernel may still be gathering from the block that is about to be used again.
         return self._on_host(tensor).copy_(tensor)
 
     def to_card(self, tensor: Tensor) -> Tensor:

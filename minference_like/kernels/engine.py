@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import OptionError, UnsupportedCallError, warn
 from ..utils.settings import check_choice
-from . import devices, library, selfcheck, torch_backend, triton_backend, tuning
+from . import devices, library, packed_backend, selfcheck, torch_backend, triton_backend, tuning
 from .masks import BlockList, Mask
 from .merge import Partial, merge, nothing
 from .packed import Packed
@@ -49,6 +49,8 @@ def _with_lists(pieces: Iterable[Piece], blocks: BlockList | None) -> Iterator[t
 
 
 def run_kernel(name: str, q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: BlockList | None) -> Partial:
+    if name == "triton-packed":
+        return packed_backend.attend(q, piece, scale, mask)
     if name == "triton":
         return triton_backend.attend(q, piece, scale, mask, blocks, tuning.tile_for(q, piece, scale, mask, blocks))
     if isinstance(piece.keys, Packed):
@@ -70,6 +72,8 @@ def failure(name: str, problem: Problem) -> str | None:
     with torch.autocast(problem.device.type, enabled=False), devices.HOST:
         if name == "cudnn":  # It takes only whole chunks.
             return check(queries=128, keys=416)
+        if name == "triton-packed":  # Its queries see every key.
+            return check(queries=1, keys=608)
         # With few queries and many keys, Triton splits the keys and a second kernel merges the results.
         return check() or (check(queries=8, keys=2080) if name == "triton" else None)
 
@@ -126,7 +130,7 @@ class Engine:
     def distrust(self, name: str, device: torch.device, reason: str, last_resort: bool = False) -> None:
         """Act on a failed self-check: warn if another kernel may take over, else raise."""
         message = f"The {name} kernel failed its self-check on {device}: {reason}."
-        if last_resort or self.requested == name:
+        if last_resort or name.startswith(self.requested):
             raise UnsupportedCallError(
                 f"{message} Try another backend=, dtype or device; see `minference-like doctor`."
             )
@@ -137,8 +141,8 @@ class Engine:
         value_width = piece.values.shape[3]
         names = ["torch"]
         if self.backend(q.device, q.dtype, q.shape[3], value_width) == "triton":
-            names = ["triton", "torch"]
-        triton_first = names[0] == "triton" and (self.prefers_triton or isinstance(piece.keys, Packed))
+            names = ["triton-packed"] * packed_backend.suits(q, piece, mask, blocks) + ["triton", "torch"]
+        triton_first = names[0] != "torch" and (self.prefers_triton or isinstance(piece.keys, Packed))
         if not triton_first and blocks is None and mask.is_causal_only(q.shape[2], piece.start):
             names = library.candidates(q, value_width) + names
         if not devices.is_real_card(q.device):
@@ -155,7 +159,7 @@ class Engine:
     ) -> Partial:
         mask = mask if self.softcap is None else replace(mask, softcap=self.softcap)
         name = self.kernel(q, piece, mask, blocks)
-        self.used.add(name)
+        self.used.add(name.removesuffix("-packed"))
         return run_kernel(name, q, piece, scale, mask, blocks)
 
     def attend(
@@ -167,7 +171,7 @@ class Engine:
         """
         if len(source.pieces) == 1 and not source.pieces[0].on_host:
             return self.attend_piece(q, source.pieces[0], scale, mask, blocks)
-        seen = source.cut(mask.offset - mask.window + 1, mask.offset + q.shape[2])
+        seen = source.cut(mask.offset - mask.window + 1 if mask.position is None else 0, mask.offset + q.shape[2])
         if not seen.pieces:
             return nothing(q, source.pieces[0].values.shape[3])
         stay = [piece for piece in seen.pieces if piece.on_host] if on_cpu and blocks is None else []
@@ -181,6 +185,8 @@ class Engine:
                 seen.link.drain()
                 host = Engine("torch").with_softcap(self.softcap)
                 host_mask = replace(mask, valid=None if mask.valid is None else mask.valid.cpu())
+                if mask.position is not None:
+                    host_mask = replace(host_mask, offset=int(mask.position), position=None)
                 out, lse = merge(host.attend_piece(host_q, piece, scale, host_mask) for piece in stay)
                 self.used.add("host")
                 yield out.to(q.device), lse.to(q.device)

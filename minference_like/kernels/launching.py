@@ -4,11 +4,13 @@ A launch is a `torch.library` op that allocates nothing, so fake tensors can cou
 """
 
 import contextlib
+import functools
 import importlib
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +24,12 @@ def strides(name: str, x: Tensor | None, dims: str) -> dict[str, int]:
     return {f"{name}_{dim}": 0 if x is None else x.stride(index) for index, dim in enumerate(dims)}
 
 
+@functools.cache
+def _function(kernel: str) -> Any:
+    module, name = kernel.split(".")
+    return getattr(importlib.import_module(f".{module}", __package__), name)
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: str  # A module of this package and a function in it, such as "triton_attention.attention_kernel".
@@ -32,18 +40,26 @@ class Launch:
     descriptors: dict[str, list[int]] = field(default_factory=dict)  # Inputs read as tensor descriptors: tile shapes.
 
     def function(self) -> Any:
-        module, name = self.kernel.split(".")
-        return getattr(importlib.import_module(f".{module}", __package__), name)
+        return _function(self.kernel)
 
     def arguments(self) -> dict[str, Any]:
-        arguments = {**self.inputs, **self.outputs, **self.settings}
+        numbers = {name: x.item() if isinstance(x, np.generic) else x for name, x in self.settings.items()}
+        arguments = {**self.inputs, **self.outputs, **numbers}
         for name, shape in self.descriptors.items():
             from triton.tools.tensor_descriptor import TensorDescriptor
 
             arguments[name] = TensorDescriptor.from_tensor(arguments[name], shape)
         return arguments
 
+    def start(self) -> None:
+        """Triton launches on the current GPU, which need not be the one that holds the tensors."""
+        device = next(iter(self.outputs.values())).device
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            self.function()[self.grid](**self.arguments())
+
     def run(self) -> None:
+        if not torch._C._len_torch_dispatch_stack() and all(type(x) is Tensor for x in self.outputs.values()):
+            return self.start()  # Nobody is counting, and the op would take longer than a decoding step's kernels.
         parts = [self.grid, list(self.inputs), list(self.outputs), self.settings, self.descriptors]
         rest = json.dumps(parts, default=lambda number: number.item())  # An option may be a NumPy number.
         _launch(self.kernel, list(self.inputs.values()), list(self.outputs.values()), rest)
@@ -54,10 +70,7 @@ def _launch(kernel: str, inputs: list[Tensor | None], outputs: list[Tensor], res
     """An op cannot take a dict, so the names travel beside the tensors as JSON."""
     grid, input_names, output_names, settings, descriptors = json.loads(rest)
     read, written = dict(zip(input_names, inputs, strict=True)), dict(zip(output_names, outputs, strict=True))
-    call = Launch(kernel, tuple(grid), read, written, settings, descriptors)
-    # Triton launches on the current GPU, which need not be the one that holds the tensors.
-    with torch.cuda.device(outputs[0].device) if outputs[0].is_cuda else contextlib.nullcontext():
-        call.function()[call.grid](**call.arguments())
+    Launch(kernel, tuple(grid), read, written, settings, descriptors).start()
 
 
 _launch.register_fake(lambda *arguments: None)

@@ -32,6 +32,7 @@ class Mask:
     local: int = END
     valid: Tensor | None = None  # [batch, key positions]; False on padding.
     softcap: float | None = None  # Each score s becomes softcap * tanh(s / softcap).
+    position: Tensor | None = None  # The true `offset`, on the device. `offset` is then the most that it can be.
 
     def allows(self, q_pos: Tensor, k_pos: Tensor) -> Tensor:
         """The rule without `valid`, on positions that broadcast against each other."""
@@ -39,7 +40,7 @@ class Mask:
         return (behind >= 0) & (behind < self.window) & ((k_pos < self.sink) | (behind < self.local))
 
     def is_causal_only(self, queries: int, first_key: int) -> bool:
-        plain = self.valid is None and self.softcap is None
+        plain = self.valid is None and self.softcap is None and self.position is None
         return plain and self.offset + queries - first_key <= min(self.window, self.local)
 
 

@@ -1,4 +1,4 @@
-"""Keys and values rounded to 2, 4 or 8 bits, in the layout that both back ends read."""
+"""Keys and values rounded to 2, 4 or 8 bits or to FP8, in the layout that both back ends read."""
 
 from dataclasses import dataclass, replace
 
@@ -8,13 +8,16 @@ from torch import Tensor
 
 from .masks import cdiv
 
+_LARGEST_FP8 = 448.0
+
 
 @dataclass(frozen=True)
 class Packed:
     """Stands for a [batch, heads, tokens, width] tensor whose elements are `low + step * code`.
 
     Channel c is in byte `c // (8 // bits)`, low bits first. A group that shares `low` and `step` is `group` tokens
-    of one channel if `per_channel`, else `group` channels of one token.
+    of one channel if `per_channel`, else `group` channels of one token. With `floating`, a byte is a number in FP8
+    (e4m3), and `low` is the middle of its group.
     """
 
     codes: Tensor
@@ -26,6 +29,7 @@ class Packed:
     width: int
     tokens: int
     skip: int = 0  # Stored tokens before the first one in view: a cut need not fall between groups.
+    floating: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -48,15 +52,27 @@ class Packed:
         codes, step, low = self.codes[:, :, first * unit : stop * unit], self.step, self.low
         return replace(self, codes=codes, step=step[:, :, first:stop], low=low[:, :, first:stop], skip=self.skip % unit)
 
-    def unpack(self) -> Tensor:
-        """The tokens in view, in the dtype that they came from. Call it on tiles."""
-        part = self.trimmed()
-        codes = part.codes
+    def _numbers(self, codes: Tensor) -> Tensor:
+        if self.floating:
+            return codes.view(torch.float8_e4m3fn).float()
         if self.bits < 8:
             codes = torch.stack([(codes >> shift) & (2**self.bits - 1) for shift in range(0, 8, self.bits)], -1)
             codes = codes.flatten(-2)
+        return codes.float()
+
+    def rows_at(self, batch: Tensor, head: Tensor, token: Tensor) -> Tensor:
+        """[tokens, width]: what indexing `unpack()` would give."""
+        token = token + self.skip
+        step, low = (x[batch, head, token // self.group if self.per_channel else token] for x in (self.step, self.low))
+        if not self.per_channel:
+            step, low = step.repeat_interleave(self.group, 1), low.repeat_interleave(self.group, 1)
+        return torch.addcmul(low, self._numbers(self.codes[batch, head, token]), step)[:, : self.width].to(low.dtype)
+
+    def unpack(self) -> Tensor:
+        """The tokens in view, in the dtype that they came from. Call it on tiles."""
+        part = self.trimmed()
         axis = 2 if self.per_channel else 3
-        groups = codes.float().unflatten(axis, (-1, self.group))
+        groups = self._numbers(part.codes).unflatten(axis, (-1, self.group))
         groups = torch.addcmul(part.low.unsqueeze(axis + 1), groups, part.step.unsqueeze(axis + 1), out=groups)
         return groups.flatten(axis, axis + 1)[:, :, part.skip : part.skip + self.tokens, : self.width].to(
             self.low.dtype
@@ -70,7 +86,7 @@ def without_padding(x: Tensor, valid: Tensor, group: int) -> Tensor:
     return torch.where(real, groups, least).flatten(2, 3)
 
 
-def pack(x: Tensor, bits: int, group: int, per_channel: bool) -> Packed:
+def pack(x: Tensor, bits: int, group: int, per_channel: bool, floating: bool = False) -> Packed:
     """Round `x`. With `per_channel`, `group` must divide the number of tokens."""
     tokens, width = x.shape[2:]
     per_byte, axis, top = 8 // bits, 2 if per_channel else 3, 2**bits - 1
@@ -78,11 +94,19 @@ def pack(x: Tensor, bits: int, group: int, per_channel: bool) -> Packed:
     wide = F.pad(x.float(), (0, spare, 0, 0), mode="replicate") if spare else x.float()
     groups = wide.unflatten(axis, (-1, group))
     low, high = groups.amin(axis + 1, keepdim=True), groups.amax(axis + 1, keepdim=True)
-    step = ((high - low) / top).to(x.dtype)
-    codes = (groups - low).div_(step.float().clamp(min=1e-30)).round_().clamp_(0, top).to(torch.uint8)
+    if floating:
+        low = ((low + high) / 2).to(x.dtype).float()
+        step = ((groups - low).abs_().amax(axis + 1, keepdim=True) / _LARGEST_FP8).to(x.dtype)
+    else:
+        step = ((high - low) / top).to(x.dtype)
+    codes = (groups - low).div_(step.float().clamp(min=1e-30))
+    if floating:
+        codes = codes.clamp_(-_LARGEST_FP8, _LARGEST_FP8).to(torch.float8_e4m3fn).view(torch.uint8)
+    else:
+        codes = codes.round_().clamp_(0, top).to(torch.uint8)
     codes = codes.flatten(axis, axis + 1)
     packed = codes[..., ::per_byte].contiguous()
     for place in range(1, per_byte):
         packed |= codes[..., place::per_byte] << (place * bits)
     step, low = step.squeeze(axis + 1).contiguous(), low.squeeze(axis + 1).to(x.dtype).contiguous()
-    return Packed(packed, step, low, bits, group, per_channel, width, tokens)
+    return Packed(packed, step, low, bits, group, per_channel, width, tokens, floating=floating)

@@ -33,6 +33,8 @@ class Problem(NamedTuple):
     unread: bool = False
     fp8: bool = False
     softcap: bool = False
+    floating: bool = False  # The codes are FP8.
+    position: bool = False  # The queries' position is on the device.
 
     @classmethod
     def of(cls, q: Tensor, piece: Piece, mask: Mask, blocks: BlockList | None) -> "Problem":
@@ -40,8 +42,9 @@ class Problem(NamedTuple):
         lists = (0, False) if blocks is None else (blocks.span, blocks.starts.shape[1] == heads)
         shape = (heads // keys.shape[1], q.shape[3], piece.values.shape[3], q.shape[2] == 1, mask.valid is not None)
         extras = (False, False) if blocks is None else (blocks.unread is not None, blocks.fp8 is not None)
+        bits, floating = (keys.bits, keys.floating) if isinstance(keys, Packed) else (0, False)
         return cls(
-            q.device, q.dtype, *shape, *lists, keys.bits if isinstance(keys, Packed) else 0, *extras, bool(mask.softcap)
+            q.device, q.dtype, *shape, *lists, bits, *extras, bool(mask.softcap), floating, mask.position is not None
         )
 
 
@@ -57,7 +60,10 @@ def sample(
     queries, heads = 1 if problem.decoding else queries, 2 * problem.group
     q = random(heads, queries, problem.width).to(problem.dtype)
     k, v = random(2, keys, problem.width).to(q.dtype), random(2, keys, problem.value_width).to(q.dtype)
-    piece = Piece(pack(k, problem.bits, 32, True), pack(v, problem.bits, 32, False)) if problem.bits else Piece(k, v)
+    piece = Piece(k, v)
+    if problem.bits:
+        bits, group = problem.bits, problem.value_width if problem.floating else 32
+        piece = Piece(pack(k, bits, 32, True, problem.floating), pack(v, bits, group, False, problem.floating))
     valid, blocks = random(keys) > -1 if problem.padded else None, None
     mask = Mask(keys - queries, valid=valid, softcap=2.0 if problem.softcap else None)
     if problem.span:
@@ -102,6 +108,8 @@ def failure(attend: Attend, problem: Problem, queries: int = 150, keys: int = 35
     if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":  # As the caller asked for.
         bound = max(bound, 4 * 2**-10 * float(exact.abs().max()))
     mask = replace(mask, valid=None if mask.valid is None else mask.valid.to(device))
+    if problem.position:
+        mask = replace(mask, offset=mask.offset + 100, position=torch.tensor(mask.offset, device=device))
     blocks = blocks and blocks.to(device)
 
     def check() -> str | None:

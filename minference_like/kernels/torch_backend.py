@@ -62,6 +62,8 @@ def dense(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, mask: Mask)
 
     def tile(part: Tensor, first: int, low: int, high: int) -> Partial:
         q_pos = torch.arange(first, first + part.shape[2], device=q.device)
+        if mask.position is not None:
+            q_pos += mask.position - mask.offset
         allowed = mask.allows(q_pos[:, None], torch.arange(low, high, device=q.device))[None, None]
         if mask.valid is not None:
             allowed = allowed & mask.valid[:, None, None, low:high]
@@ -70,7 +72,8 @@ def dense(q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, mask: Mask)
 
     for index, part in enumerate(q.split(rows, 2)):
         first = mask.offset + index * rows
-        low, high = max(start, first - mask.window + 1), min(start + k.shape[2], first + part.shape[2])
+        low = max(start, first - mask.window + 1) if mask.position is None else start
+        high = min(start + k.shape[2], first + part.shape[2])
         tiles = (tile(part, first, at, min(at + step, high)) for at in range(low, high, step))
         results.append(merge(tiles) if low < high else nothing(part, v.shape[-1]))
     outs, lses = zip(*results, strict=True)

@@ -13,10 +13,10 @@ from .triton_softcap import soft_cap
 
 
 @triton.jit
-def _load(
+def load_tile(
     data, step, low, first, tokens, there, stride, group_stride,
     FROM: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr,
-    BITS: tl.constexpr, GROUP: tl.constexpr, PER_CHANNEL: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr, PER_CHANNEL: tl.constexpr, FLOATING: tl.constexpr,
 ):  # fmt: skip
     """COUNT channels of the tokens `first + tokens`, dequantised if BITS. Only `first` needs 64 bits."""
     channels = FROM + tl.arange(0, COUNT)
@@ -28,7 +28,10 @@ def _load(
         tile = tl.load(rows + channels[None, :], mask=inside, other=0.0)
     else:
         packed = tl.load(rows + (channels // (8 // BITS))[None, :], mask=inside, other=0).to(tl.int32)
-        codes = (packed >> (channels % (8 // BITS) * BITS)[None, :]) & (2**BITS - 1)
+        if FLOATING:  # By its bits, since only some GPUs have e4m3. In fp16 they stand for a 256th of the number.
+            codes = ((packed & 0x80) << 8 | (packed & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+        else:
+            codes = (packed >> (channels % (8 // BITS) * BITS)[None, :]) & (2**BITS - 1)
         at = (first + tokens).to(tl.int64)
         if PER_CHANNEL:
             group = (at // GROUP)[:, None] * group_stride + channels[None, :]
@@ -72,24 +75,26 @@ def _dot_rows(q, vector, FROM: tl.constexpr, WIDTH: tl.constexpr):
         "splits", "heads", "entries", "list_b", "list_h", "list_q", "unread_b", "unread_h", "unread_q", "valid_b",
         "depths", "scales_b", "scales_h",
     ],
-    do_not_specialize_on_alignment=["valid", "starts", "unread", "k_scales"],
+    do_not_specialize_on_alignment=["valid", "starts", "unread", "k_scales", "position"],
 )  # fmt: skip
 def attention_kernel(
-    q, k, k_step, k_low, k_scales, k_centre, v, v_step, v_low, valid, starts, unread, out, lse,
+    q, k, k_step, k_low, k_scales, k_centre, v, v_step, v_low, valid, starts, unread, position, out, lse,
     scale, softcap, queries, offset, start, stop, k_skip, v_skip, window, sink, local, rows, lead, tiles, splits, heads,
     entries, depths, q_b, q_h, q_t, k_b, k_h, k_t, kg_b, kg_h, kg_t, v_b, v_h, v_t, vg_b, vg_h, vg_t,
     list_b, list_h, list_q, unread_b, unread_h, unread_q, valid_b, scales_b, scales_h,
     PACK: tl.constexpr, GROUP_HEADS: tl.constexpr, SPAN: tl.constexpr,
     WIDTH: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr, V_WIDTH: tl.constexpr, V_TILE: tl.constexpr,
     BITS: tl.constexpr, K_GROUP: tl.constexpr, V_GROUP: tl.constexpr, V_PER_CHANNEL: tl.constexpr,
-    DESCRIPTORS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    FLOATING: tl.constexpr, DESCRIPTORS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """SPAN is 0 for all keys, 1 for listed columns, else the length of the listed spans.
 
     The key width is split into FRONT and BACK, two powers of two. `out` is [splits, batch, queries, heads, V_WIDTH].
     `valid`, `starts`, `unread`, `softcap` and `k_scales` may be None. With `k_scales`, `k` holds the codes of an
-    `Fp8Keys`. `scale` and `softcap` are for powers of two.
+    `Fp8Keys`. `scale` and `softcap` are for powers of two. `position`, if given, holds the true `offset`.
     """
+    if position is not None:
+        offset = tl.load(position).to(tl.int32)
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # Late queries have the most keys, so they go first.
     split, tile, block = program % splits, program // splits % tiles, program // splits // tiles
     pack, batch = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
@@ -200,10 +205,10 @@ def attention_kernel(
             if DESCRIPTORS:  # Tokens outside the tensor read as zeros.
                 keys = k.load([batch.to(tl.int32), kv_head.to(tl.int32), k_at, 0]).reshape(BLOCK_N, FRONT)
             else:
-                keys = _load(k, k_step, k_low, k_at, tokens, there, k_t, kg_t, 0, FRONT, WIDTH, K_BITS, K_GROUP, True)
+                keys = load_tile(k, k_step, k_low, k_at, tokens, there, k_t, kg_t, 0, FRONT, WIDTH, K_BITS, K_GROUP, True, FLOATING)
             scores = tl.dot(q_front, tl.trans(keys), input_precision="ieee")
             if BACK > 0:
-                more = _load(k, k_step, k_low, k_at, tokens, there, k_t, kg_t, FRONT, BACK, WIDTH, BITS, K_GROUP, True)
+                more = load_tile(k, k_step, k_low, k_at, tokens, there, k_t, kg_t, FRONT, BACK, WIDTH, BITS, K_GROUP, True, FLOATING)
                 scores = tl.dot(q_back, tl.trans(more), scores, input_precision="ieee")
             if softcap is not None:
                 scores = soft_cap(scores, softcap / scale)
@@ -226,8 +231,8 @@ def attention_kernel(
             if DESCRIPTORS:
                 values = v.load([batch.to(tl.int32), kv_head.to(tl.int32), v_at, 0]).reshape(BLOCK_N, V_TILE)
             else:
-                values = _load(
-                    v, v_step, v_low, v_at, tokens, there, v_t, vg_t, 0, V_TILE, V_WIDTH, BITS, V_GROUP, V_PER_CHANNEL
+                values = load_tile(
+                    v, v_step, v_low, v_at, tokens, there, v_t, vg_t, 0, V_TILE, V_WIDTH, BITS, V_GROUP, V_PER_CHANNEL, FLOATING
                 )
             acc = tl.dot(weights.to(values.dtype), values, acc * fade[:, None], input_precision="ieee")
             best = new_best

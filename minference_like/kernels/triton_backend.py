@@ -82,9 +82,10 @@ def attention_launch(q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: 
     k_tensors, k_numbers = _operand("k", keys if fp8 is None else fp8.codes[:, :, piece.start : piece.stop])
     v_tensors, v_numbers = _operand("v", values)
     scales, centre = (None, None) if fp8 is None else (fp8.scales, fp8.centre)
-    formats = dict(BITS=0, K_GROUP=1, V_GROUP=1, V_PER_CHANNEL=False)
+    formats = dict(BITS=0, K_GROUP=1, V_GROUP=1, V_PER_CHANNEL=False, FLOATING=False)
     if isinstance(keys, Packed) and isinstance(values, Packed):
         formats = dict(BITS=keys.bits, K_GROUP=keys.group, V_GROUP=values.group, V_PER_CHANNEL=values.per_channel)
+        formats["FLOATING"] = keys.floating
     front, back = split_width(width)
     settings = dict(
         scale=scale * math.log2(math.e), softcap=mask.softcap and mask.softcap * math.log2(math.e),
@@ -101,14 +102,15 @@ def attention_launch(q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: 
         "triton_attention.attention_kernel",
         grid=(programs * splits, heads // pack, batch),
         inputs=dict(
-            q=q, **k_tensors, **v_tensors, k_scales=scales, k_centre=centre, valid=valid, starts=starts, unread=unread
+            q=q, **k_tensors, **v_tensors, k_scales=scales, k_centre=centre, valid=valid, starts=starts, unread=unread,
+            position=mask.position,
         ),
         outputs=dict(out=out, lse=lse),
         settings=settings,
         descriptors={"k": [1, 1, tile.keys, width], "v": [1, 1, tile.keys, values.shape[3]]}
         if tile.descriptors
         else {},
-    )
+    )  # fmt: skip
 
 
 def merge_launch(outs: Tensor, lses: Tensor) -> Launch:

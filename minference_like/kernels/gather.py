@@ -1,0 +1,144 @@
+"""Collecting chosen tokens from a layer's pieces. Only those tokens leave the host, or are dequantised."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from . import devices, selfcheck
+from .engine import Engine
+from .launching import Launch, power_of_two, strides
+from .masks import cdiv
+from .packed import Packed, pack
+from .pieces import Piece, Source, plain
+
+KEYS, VALUES, FIELDS = 2, 12, 22  # A piece's entry in the table: its start, its stop, and then these two.
+
+
+def _described(x: Tensor | Packed) -> list[int]:
+    """An address and three strides in bytes; the same for the scales, with two addresses; and the tokens to skip."""
+
+    def address(part: Tensor) -> int:
+        return 16 if devices.is_fake(part) else part.data_ptr()
+
+    def steps(part: Tensor) -> list[int]:
+        return [stride * part.element_size() for stride in part.stride()[:3]]
+
+    if isinstance(x, Packed):
+        return [address(x.codes), *steps(x.codes), address(x.step), address(x.low), *steps(x.step), x.skip]
+    return [address(x), *steps(x), *[0] * 6]
+
+
+def _is_readable(piece: Piece, device: torch.device) -> bool:
+    """Whether a kernel on `device` can read the piece where it lies."""
+    return all(
+        x.stride(3) == 1 and (x.device == device or devices.is_fake(x) or x.is_pinned()) for x in piece.tensors()
+    )
+
+
+class Gatherer:
+    """For pieces that stay where they are. It sees later writes to them."""
+
+    def __init__(self, source: Source, device: torch.device, in_triton: bool) -> None:
+        self.source, self.device, self.table = source, device, None
+        pieces = source.pieces
+        self.dtype = pieces[0].tensors()[-1].dtype
+        self.packed = next((piece for piece in pieces if isinstance(piece.keys, Packed)), None)
+        if in_triton and all(_is_readable(piece, device) for piece in pieces):
+            rows = [[x.start, x.stop, *_described(x.keys), *_described(x.values)] for x in pieces]
+            unpacked = [row[at : at + 4] for row in rows for at in (KEYS, VALUES) if not row[at + 4]]
+            self.aligned = all(number % 16 == 0 for numbers in unpacked for number in numbers)
+            self.table = devices.send(rows, device)
+
+    @classmethod
+    def of(cls, source: Source, q: Tensor, engine: Engine) -> "Gatherer":
+        in_triton = engine.backend(q.device, q.dtype, q.shape[3], source.value_width) == "triton"
+        if in_triton and devices.is_real_card(q.device):
+            keys = source.pieces[0].keys
+            kind = (keys.bits, keys.floating) if isinstance(keys, Packed) else (0, False)
+            if (reason := failure(q.device, q.dtype, q.shape[3], *kind)) is not None:
+                engine.distrust("triton", q.device, reason)
+                in_triton = False
+        return cls(source, q.device, in_triton)
+
+    def launch(self, positions: Tensor) -> Launch:
+        first, (batch, lists, count) = self.source.pieces[0], positions.shape
+        width, value_width = first.keys.shape[3], first.values.shape[3]
+        outputs = {"keys": positions.new_empty(batch, lists, count, width, dtype=self.dtype)}
+        if not isinstance(first.stored_values, int):
+            outputs["values"] = positions.new_empty(batch, lists, count, value_width, dtype=self.dtype)
+        formats = dict(BITS=0, K_GROUP=1, V_GROUP=1, FLOATING=False)
+        if self.packed and isinstance(keys := self.packed.keys, Packed) and isinstance(v := self.packed.values, Packed):
+            formats = dict(BITS=keys.bits, K_GROUP=keys.group, V_GROUP=v.group, FLOATING=keys.floating)
+        block = max(2, 2048 // power_of_two(width))
+        settings = dict(
+            pieces=len(self.source.pieces), count=count, **strides("positions", positions, "bh"),
+            SHARING=lists // self.source.kv_heads, WIDTH=width, COUNT=power_of_two(width),
+            V_WIDTH=value_width, V_COUNT=power_of_two(value_width), ALIGNED=self.aligned, **formats, BLOCK=block,
+            num_warps=4,
+        )  # fmt: skip
+        inputs = dict(table=self.table, positions=positions, **({} if "values" in outputs else {"values": None}))
+        return Launch("triton_gather.gather_kernel", (cdiv(count, block), lists, batch), inputs, outputs, settings)
+
+    def take(self, positions: Tensor) -> Piece:
+        """The tokens at `positions`, [batch, lists, count], with a list for each KV head or for each query head.
+
+        A position that no piece holds gives zeros.
+        """
+        stored = self.source.pieces[0].stored_values
+        if self.table is None:
+            keys, *values = self._in_pytorch(positions)
+        else:
+            launch = self.launch(positions)
+            launch.run()
+            keys, *values = launch.outputs.values()
+        return Piece(keys, stored if isinstance(stored, int) else values[0])
+
+    def _in_pytorch(self, positions: Tensor) -> list[Tensor]:
+        """The host must learn the positions, so this waits for the device."""
+        pieces, lists = self.source.pieces, positions.shape[1]
+        wanted = positions.flatten().cpu()
+        if self.source.link is not None:
+            self.source.link.drain()
+        order = wanted.argsort()
+        edges = torch.searchsorted(wanted[order], wanted.new_tensor([[x.start, x.stop] for x in pieces])).tolist()
+        outs = [positions.new_zeros(len(wanted), x.shape[3], dtype=self.dtype) for x in _operands(pieces[0])]
+        for piece, (low, high) in zip(pieces, edges, strict=True):
+            if low == high:
+                continue
+            places = order[low:high]
+            own = places // positions.shape[2]
+            index = own // lists, own % lists * self.source.kv_heads // lists, wanted[places] - piece.start
+            for out, x in zip(outs, _operands(piece), strict=True):
+                rows = x.rows_at(*index) if isinstance(x, Packed) else x[index]
+                out[places] = rows.to(self.device)
+        return [out.view(*positions.shape, -1) for out in outs]
+
+
+def _operands(piece: Piece) -> Sequence[Tensor | Packed]:
+    return [piece.keys] if isinstance(piece.stored_values, int) else [piece.keys, piece.stored_values]
+
+
+@functools.cache
+def failure(device: torch.device, dtype: torch.dtype, width: int, bits: int, floating: bool) -> str | None:
+    """Why the Triton kernel cannot be trusted with one piece on the host and one on the device, or None."""
+
+    def check() -> str | None:
+        generator, link = torch.Generator().manual_seed(0), devices.link_to(device)
+        k, v = torch.randn(2, 2, 2, 192, width, generator=generator, dtype=torch.float32).to(dtype)
+        old, new = Piece(k, v).split(128)
+        if bits:
+            old = Piece(pack(k[:, :, :128], bits, 32, True, floating), pack(v[:, :, :128], bits, 32, False, floating))
+        positions = torch.randint(192, (2, 2, 50), generator=generator)
+        pieces = [replace(old.map(link.keep_on_host), on_host=True), new.map(lambda x: x.to(device))]
+        found = Gatherer(Source(pieces, link), device, True).take(positions.to(device))
+        for ours, *parts in zip(*map(_operands, (found, old, new)), strict=True):
+            expected = torch.cat([plain(x) for x in parts], 2).take_along_dim(positions[..., None], 2)
+            if not torch.allclose(plain(ours).cpu(), expected, 2 * torch.finfo(dtype).eps, 1e-5):
+                return "it gathers the wrong tokens from a test input"
+        return None
+
+    with devices.HOST:
+        return selfcheck.verdict(check)
