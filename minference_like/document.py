@@ -24,10 +24,10 @@ from .patches.adoption import adopt, new_cache
 from .patches.api import find_patch
 from .patches.changes import follow_changes
 from .patches.compat import CACHE
-from .patches.decoder import arrange
 from .patches.identity import differences, identity, identity_of_format_1, lossy_reading, storage_of
 from .patches.images import without_image_offsets
 from .patches.long_text import check_length
+from .patches.planning import arrange
 from .patches.state import Patch
 from .utils.files import atomic
 from .utils.settings import check_int

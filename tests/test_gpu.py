@@ -8,11 +8,21 @@ import copy
 import pytest
 import torch
 from support import DEVICE, HAS_TRITON, cache_of, needs_triton, on
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, CompileConfig, StaticCache
 
 import minference_like as ml
 from minference_like.harness.benchmarks import speed
-from minference_like.kernels import devices, engine, library, selector, selfcheck, triton_backend
+from minference_like.kernels import (
+    devices,
+    engine,
+    gather,
+    library,
+    packed_backend,
+    selector,
+    selfcheck,
+    triton_backend,
+    votes,
+)
 from minference_like.kernels.engine import Engine
 from minference_like.kernels.fp8 import why_not_fp8
 from minference_like.kernels.masks import Mask
@@ -33,8 +43,13 @@ KINDS = [
     {}, {"padded": True}, {"decoding": True}, {"span": 64, "unread": True}, {"span": 64, "list_per_head": True},
     {"span": 1}, {"bits": 8, "span": 64}, {"bits": 4, "decoding": True}, {"span": 64, "unread": True, "fp8": True},
     {"span": 64, "unread": True, "softcap": True},
+    {"decoding": True, "position": True}, {"bits": 8, "floating": True},
     *[{"group": 7, "width": 96, "value_width": 80}] * ON_GPU,
     *[{"group": 20, "width": 576, "value_width": 512, "decoding": True}] * ON_GPU,
+]  # fmt: skip
+PACKED = [
+    {"bits": 8, "padded": True}, {"bits": 4}, {"bits": 2, "softcap": True}, {"bits": 8, "floating": True},
+    {"bits": 4, "group": 16}, {"bits": 4, "group": 3, "width": 64, "value_width": 64},
 ]  # fmt: skip
 
 
@@ -77,6 +92,30 @@ def test_kernels_of_libraries(decoding, dtype):
 def test_kernels_of_the_selector(kind, dtype):
     problem(dtype, fp8=kind.get("fp8", False))
     assert selector.failure(selector.Problem(TARGET, dtype, GROUP, WIDTH, **kind)) is None
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kind", PACKED, ids=str)
+@pytest.mark.slow
+def test_kernels_for_packed_keys(kind, dtype):
+    sizes = {"group": 4, "width": 128, "value_width": 128, **kind}
+    q, piece, _, mask, _ = selfcheck.sample(packed := problem(dtype, decoding=True, **sizes))
+    assert packed_backend.suits(q, piece, mask, None) and engine.failure("triton-packed", packed) is None
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", [DTYPES[0], torch.float32], ids=str)
+@pytest.mark.parametrize(("group", "width", "softcap"), [(4, 128, None), (3, 64, 2.0), (2, 20, None), (20, 576, None)])
+@pytest.mark.slow
+def test_kernels_that_vote(group, width, softcap, dtype):
+    assert votes.failure(TARGET, dtype, group, width, softcap) is None
+
+
+@needs_triton
+@pytest.mark.parametrize("kind", [(128, 0, False), (20, 0, False), (80, 4, False), (64, 8, True)], ids=str)
+def test_kernels_that_gather(kind):
+    assert gather.failure(TARGET, DTYPES[0], *kind) is None
 
 
 @needs_triton
@@ -137,3 +176,77 @@ def test_logits_are_as_close_to_fp32_as_the_stock_ones(options, dtype):
         layer.self_attn.num_key_value_groups = 1
     exact, theirs, mine = (model(ids, logits_to_keep=300).logits.float() for model in (wide, stock, ours))
     assert (mine - exact).abs().mean() <= 2 * (theirs - exact).abs().mean() < 0.1 * exact.abs().mean()
+
+
+def decoded_logits(model, ids, **settings):
+    """The tokens are forced, so that rounding cannot send two runs down different paths."""
+    forced = dict(prefix_allowed_tokens_fn=lambda row, so_far: [len(so_far) % 100 + 1], max_new_tokens=9)
+    mask = torch.ones_like(ids)
+    mask[1:, :37] = 0
+    out = model.generate(
+        ids, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **forced, **settings
+    )
+    return torch.stack(out.logits).float()
+
+
+def rounds_alike(found, expected):
+    assert (found - expected).abs().max() <= 8 * torch.finfo(DTYPES[0]).eps * expected.abs().max()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="CUDA graphs need a GPU")
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize(
+    "options", [{}, {"kv": "int4"}, {"decode": "sparse"}, {"decode": "sparse", "kv": "offload"}], ids=str
+)
+def test_graphs_replay_the_steps_of_a_static_cache(options, rows, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    model, ids = ml.patch(llama(DTYPES[0]), **options), torch.randint(128, (rows, 5000), device=TARGET)
+    found = decoded_logits(model, ids, cache_implementation="static")
+    assert len(replays) == 6 and found.equal(
+        decoded_logits(model, ids, cache_implementation="static", disable_compile=True)
+    )
+    if "decode" not in options:  # There, rounding can change which tokens are read.
+        rounds_alike(found, decoded_logits(model, ids))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="CUDA graphs need a GPU")
+def test_graphs_of_the_compiler():
+    model, ids = ml.patch(llama(DTYPES[0])), torch.randint(128, (2, 5000), device=TARGET)
+    for own in (ids, ids.flip(1)):  # The second prompt meets the first one's graphs.
+        found = decoded_logits(model, own, cache_implementation="static", compile_config=CompileConfig(fullgraph=True))
+        rounds_alike(found, decoded_logits(model, own))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="CUDA graphs need a GPU")
+def test_graphs_of_the_callers_own():
+    model, ids = ml.patch(llama(DTYPES[0])), torch.randint(128, (1, 3000), device=TARGET)
+    cache, token, graph = StaticCache(model.config, 3000), ids[:, 2000:2001].clone(), torch.cuda.CUDAGraph()
+    model(ids[:, :2000], **on(cache))
+    model(token, **on(cache))
+    with torch.cuda.graph(graph):
+        logits = model(token, **on(cache)).logits
+    cache.reset()
+    model(ids[:, :900], **on(cache))
+    for at in range(900, 904):
+        token.copy_(ids[:, at : at + 1])
+        graph.replay()
+    assert cache.get_seq_length() == 904
+    rounds_alike(logits.float(), model(ids[:, :904], logits_to_keep=1).logits.float())
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU has a host to wait for")
+@pytest.mark.parametrize("options", [{"decode": "sparse"}, {"kv": "quest"}], ids=str)
+def test_offloading_makes_no_sparse_step_wait_for_the_host(options):
+    model, ids = llama(DTYPES[0]), torch.randint(128, (1, 70_000), device=TARGET)
+
+    def second_step(**more):
+        cache = cache_of(ml.patch(model, **options, **more)(ids, logits_to_keep=1))
+        model(ids[:, :1], **on(cache))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return model(ids[:, 1:2], **on(cache)).logits.float()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    rounds_alike(second_step(kv_kwargs={"offload": True}), second_step())

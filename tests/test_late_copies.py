@@ -11,7 +11,7 @@ from minference_like import chat
 from minference_like.caches import saving, segments, store
 from minference_like.kernels import devices, pinned
 from minference_like.memory import fit, usage
-from minference_like.patches import decoder
+from minference_like.patches import planning
 
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore:.*cache layers do not fit")]
 
@@ -132,8 +132,8 @@ def test_a_sliding_window_and_a_saved_document(link, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "granitemoehybrid"])
 def test_hidden_states_on_the_host(family, link, monkeypatch):
     stock, ours = pair(family, chunk_size=128, max_memory=1050 * 1024)
-    plans, arrange = [], decoder.arrange
-    monkeypatch.setattr(decoder, "arrange", lambda *args, **more: plans.append(arrange(*args, **more)) or plans[-1])
+    plans, arrange = [], planning.arrange
+    monkeypatch.setattr(planning, "arrange", lambda *args, **more: plans.append(arrange(*args, **more)) or plans[-1])
     close(ours(prompt(1024)).logits[:, -9:], stock(prompt(1024)).logits[:, -9:])
     close(generated(ours, 3, input_ids=prompt(1024))[1], generated(stock, 3, input_ids=prompt(1024))[1])
     close(ours.model(prompt(1024)).last_hidden_state, stock.model(prompt(1024)).last_hidden_state)

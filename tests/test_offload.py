@@ -12,7 +12,7 @@ from minference_like.caches import segments, store
 from minference_like.kernels import devices, pinned
 from minference_like.kernels.pieces import Piece
 from minference_like.memory import fit, usage
-from minference_like.patches import decoder
+from minference_like.patches import planning
 
 
 @pytest.fixture(autouse=True)
@@ -52,14 +52,14 @@ def test_offloading_is_exact(family, config, host_attention, monkeypatch, device
 def test_ever_less_memory_gives_the_same_logits(as_a_card, monkeypatch, attn):
     """Down through hidden states on the host, layers on the host, and a layer that comes back in segments."""
     _, ours = pair(config={"num_hidden_layers": 4}, attn=attn, dense_below=0, chunk_size=128)
-    expected, seen, arrange = generated(ours, input_ids=prompt(2000))[1], set(), decoder.arrange
+    expected, seen, arrange = generated(ours, input_ids=prompt(2000))[1], set(), planning.arrange
 
     def spy(patch, state, *args, **kwargs):
         plan, last = arrange(patch, state, *args, **kwargs), state.attention[3].store
         seen.add((plan.hidden_on_host, last.on_host, last.stage < 2000))
         return plan
 
-    monkeypatch.setattr(decoder, "arrange", spy)
+    monkeypatch.setattr(planning, "arrange", spy)
     for kib in (3700, 3200, 2500, 1850, 1300):
         ml.patch(ours, attn=attn, dense_below=0, chunk_size=128, max_memory=kib * 1024)
         close(generated(ours, input_ids=prompt(2000))[1], expected)
@@ -69,7 +69,7 @@ def test_ever_less_memory_gives_the_same_logits(as_a_card, monkeypatch, attn):
 @pytest.mark.cpu
 @pytest.mark.slow
 def test_freed_working_memory_goes_to_the_cache_and_decoding_spills_later(as_a_card, monkeypatch):
-    monkeypatch.setattr(decoder, "DECODE_AHEAD", 16)
+    monkeypatch.setattr(planning, "DECODE_AHEAD", 16)
     stock, ours = pair(config={"num_hidden_layers": 6}, chunk_size=128, max_memory=1500 * 1024)
     ids = prompt(620)
     cache = cache_of(ours(ids[:, :300], logits_to_keep=1))
@@ -136,7 +136,7 @@ def test_on_a_card_a_retry_offloads(as_a_card):
 
 @pytest.mark.cpu
 def test_a_layer_that_cannot_return_to_the_card_stays_on_the_host(as_a_card, monkeypatch):
-    monkeypatch.setattr(decoder, "DECODE_AHEAD", 16)
+    monkeypatch.setattr(planning, "DECODE_AHEAD", 16)
     stock, ours = pair(config={"num_hidden_layers": 6}, chunk_size=128, max_memory=1500 * 1024)
     cache = cache_of(ours(prompt(301)[:, :300], logits_to_keep=1))
     spilled = [layer.store.on_host for layer in cache.layers]

@@ -106,8 +106,7 @@ def test_transformers_ways_to_ask_for_a_cache():
     offloading.offloading = True  # The argument of that name opens a CUDA stream.
     for asked in ({"cache_implementation": "offloaded"}, on(offloading)):
         assert torch.equal(ours.generate(**settings, **asked), expected) and ml.report(ours).cache == "host"
-    with pytest.warns(ml.MinferenceWarning, match="not compiled"):
-        assert torch.equal(ours.generate(**settings, cache_implementation="static"), expected)
+    assert torch.equal(ours.generate(**settings, cache_implementation="static"), expected)
     assert ml.report(ours).cache != "host"
 
 

@@ -7,7 +7,7 @@ import logging
 import pytest
 import torch
 from support import cache_of, close, on, padded, pair, prompt, tiny, tiny_config, watch_tokens
-from transformers import AutoModel, AutoModelForSequenceClassification, DynamicCache, StaticCache
+from transformers import AutoModel, AutoModelForSequenceClassification, DynamicCache, EncoderDecoderCache
 
 import minference_like as ml
 from minference_like.patches import undo
@@ -121,7 +121,7 @@ def test_a_patch_that_fails_halfway_leaves_the_earlier_one(monkeypatch):
         (lambda m: m(prompt(4), attention_mask=torch.ones(1, 3)), "covers both"),
         (lambda m: m(prompt(4), position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False), "packed"),
         (lambda m: m(prompt(40), output_router_logits=True), "Router logits"),
-        (lambda m: m(prompt(4), **on(StaticCache(m.config, 8))), "StaticCache"),
+        (lambda m: m(prompt(4), **on(EncoderDecoderCache(DynamicCache(), DynamicCache()))), "EncoderDecoderCache"),
         (lambda m: m.generate(prompt(4), max_new_tokens=2, cache_implementation="quantized"), "cache_implementation"),
         (lambda m: m(prompt(4, 2), **on(cache_of(m(prompt(4))))), "rows"),
     ],

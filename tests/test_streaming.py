@@ -23,7 +23,7 @@ from support import (
 from transformers import DynamicCache, pipeline
 
 import minference_like as ml
-from minference_like.patches import decoder, rows
+from minference_like.patches import planning, rows
 
 
 def rope(kind, **parameters):
@@ -208,7 +208,7 @@ def test_a_decoding_step_skips_the_planner_and_the_chunk_loop(monkeypatch):
     ids, cache = prompt(52), cache_of(ours(prompt(52)[:, :50]))
     ours(ids[:, 50:51], **on(cache))  # The first step plans those that follow.
     for name in ("arrange", "Prefill"):
-        monkeypatch.setattr(decoder, name, lambda *args, name=name, **kwargs: pytest.fail(f"{name} was called"))
+        monkeypatch.setattr(planning, name, lambda *args, name=name, **kwargs: pytest.fail(f"{name} was called"))
     close(ours(ids[:, 51:], **on(cache)).logits, stock(ids).logits[:, 51:])
 
 

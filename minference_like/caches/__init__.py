@@ -4,7 +4,7 @@ from .base import Geometry, Policy
 from .exact import Exact, Offload
 from .kivi import Kivi
 from .pyramidkv import PyramidKV
-from .quantised import Int4, Int8
+from .quantised import Fp8, Int4, Int8
 from .quest import Quest
 from .snapkv import SnapKV
 from .streamingllm import StreamingLLM
@@ -14,6 +14,7 @@ CACHES: dict[str, type[Policy]] = {
     "offload": Offload,
     "int8": Int8,
     "int4": Int4,
+    "fp8": Fp8,
     "kivi": Kivi,
     "quest": Quest,
     "snapkv": SnapKV,

@@ -159,7 +159,7 @@ class CacheLayer(CacheLayerMixin):
 
     def slide(self, length: int = END) -> None:
         """Let go of what has left the sliding window by that length, unless the cache is going to be rolled back."""
-        if self.is_sliding and not self.record_past:
+        if self.window < END and not self.record_past:
             self.store.drop_before(min(self.store.length, length) - self.window + 1)
 
     def activate_past_recording(self, **kwargs: Any) -> None:

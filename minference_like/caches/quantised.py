@@ -28,6 +28,7 @@ class Quantised(Policy):
     residual_length: int = 32
 
     rounds: ClassVar[bool] = True
+    floating: ClassVar[bool] = False  # The codes are FP8.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,10 +38,16 @@ class Quantised(Policy):
         if self.group_size % 4:
             raise OptionError(f"group_size={self.group_size} does not fill whole bytes. Pass a multiple of 4.")
 
+    def value_group(self, width: int) -> int:
+        """The channels of a value that share a scale."""
+        return self.group_size
+
     def stored_bytes(self, geometry: Geometry, prompt: int, later: int, layer: int, layers: int) -> int:
         group, rounded = self.group_size, self.storable(prompt + later)
-        channels = geometry.key_width + cdiv(geometry.value_width, group) * group
-        per_group = geometry.kv_heads * channels * (group * self.bits // 8 + 2 * geometry.itemsize)
+        size, scales = self.value_group(geometry.value_width), 2 * geometry.itemsize
+        keys = geometry.key_width * (group * self.bits // 8 + scales)
+        values = group * cdiv(geometry.value_width, size) * (size * self.bits // 8 + scales)
+        per_group = geometry.kv_heads * (keys + values)
         return rounded // group * per_group + (prompt + later - rounded) * geometry.token_bytes
 
     def headroom(self, length: int) -> int:
@@ -54,8 +61,8 @@ class Quantised(Policy):
         if valid is not None:  # Values need no such care, because each token has ranges of its own.
             keys = without_padding(keys, valid, self.group_size)
         if not isinstance(values, int):
-            values = pack(plain(values), self.bits, self.group_size, per_channel=False)
-        return Piece(pack(keys, self.bits, self.group_size, per_channel=True), values, piece.start)
+            values = pack(plain(values), self.bits, self.value_group(values.shape[3]), False, self.floating)
+        return Piece(pack(keys, self.bits, self.group_size, True, self.floating), values, piece.start)
 
     def store(self, piece: Piece) -> Piece:
         return self.store_padded(piece, None)
@@ -77,3 +84,16 @@ class Int8(Quantised):
 @dataclass(frozen=True)
 class Int4(Quantised):
     bits: int = field(default=4, init=False)
+
+
+@dataclass(frozen=True)
+class Fp8(Quantised):
+    """FP8's exponent copes with outliers, so its groups are larger, and a token's values have one scale."""
+
+    bits: int = field(default=8, init=False)
+    group_size: int = 128
+
+    floating: ClassVar[bool] = True
+
+    def value_group(self, width: int) -> int:
+        return max(width, 1)

@@ -1,12 +1,13 @@
 """Quest (Tang et al., "Query-Aware Sparsity for Efficient Long-Context LLM Inference")."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from ..kernels.masks import Mask, cdiv
+from ..kernels.gather import Gatherer
+from ..kernels.masks import END, Mask, cdiv
 from ..kernels.merge import with_sinks
 from ..kernels.pieces import Piece, Source, plain
 from ..patterns import Context
@@ -15,18 +16,16 @@ from ..patterns.profiles import grouped_scores
 from ..utils.settings import check_int
 from .base import Geometry, Policy
 
+_SPARE_PAGES = 16
+
 
 def fetch(source: Source, positions: Tensor, like: Tensor) -> Piece:
     """Each query head's `positions`, as a batch of heads. Only those tokens leave the host."""
-    heads, count = positions.shape
-    out = [like.new_zeros(heads, 1, count, x.shape[3]) for x in source.pieces[0].tensors()]
-    for piece in source.pieces:
-        head, slot = ((positions >= piece.start) & (positions < piece.stop)).nonzero(as_tuple=True)
-        kv_head, token = head * source.kv_heads // heads, positions[head, slot] - piece.start
-        for target, x in zip(out, piece.tensors(), strict=True):
-            target[head, 0, slot] = x[0, kv_head.to(x.device), token.to(x.device)].to(like.device)
-    tensors = iter(out)
-    return replace(source.pieces[0].map(lambda _: next(tensors)), start=0, on_host=False)
+    return _as_batch(Gatherer(source, like.device, in_triton=False).take(positions[None]))
+
+
+def _as_batch(heads: Piece) -> Piece:
+    return heads.map(lambda x: x.transpose(0, 1))
 
 
 @dataclass(frozen=True)
@@ -49,27 +48,31 @@ class Quest(Policy):
 
     def _page_bounds(self, context: Context) -> Tensor:
         """[1, KV heads, pages, each channel's maximum and then minus its minimum], worked out where the keys live."""
-        size, device = self.chunk_size, context.q.device
+        size, device, pages = self.chunk_size, context.q.device, cdiv(context.keys, self.chunk_size)
         bounds, done = context.memo.get("bounds", (None, 0))
         if done > context.keys:  # A chunk is being retried.
             bounds, done = None, 0
         for piece in context.source.cut(done, context.keys).pieces if done < context.keys else ():
-            k = plain(piece.keys)
+            if piece.on_host and context.source.link is not None:
+                context.source.link.drain()
+            k, first = plain(piece.keys), piece.start // size
             high, low = (
                 in_blocks(k, size, piece.start, -torch.inf).amax(3),
                 in_blocks(k, size, piece.start, torch.inf).amin(3),
             )
             new = torch.cat([high, -low], -1).to(device)
             if piece.start % size:  # The piece begins inside the last known page.
-                new[:, :, 0], bounds = new[:, :, 0].maximum(bounds[:, :, -1]), bounds[:, :, :-1]
-            bounds = new if bounds is None else torch.cat([bounds, new], 2)
+                new[:, :, 0] = new[:, :, 0].maximum(bounds[:, :, first])
+            if bounds is None or bounds.shape[2] < pages or bounds.is_inference() > torch.is_inference_mode_enabled():
+                old, bounds = bounds, new.new_empty(*new.shape[:2], pages + _SPARE_PAGES, new.shape[3])
+                if old is not None:
+                    bounds[:, :, :first] = old[:, :, :first]
+            bounds[:, :, first : first + new.shape[2]] = new
         context.memo["bounds"] = bounds, context.keys
-        return bounds  # type: ignore[no-any-return]
+        return bounds[:, :, :pages]  # type: ignore[no-any-return]
 
     def decode(self, context: Context) -> Tensor:
         q, size, pages = context.q, self.chunk_size, max(3, self.token_budget // self.chunk_size)
-        if context.source.link is not None:
-            context.source.link.drain()
         signed = torch.cat([q.clamp(min=0), (-q).clamp(min=0)], -1)
         scores = grouped_scores(signed, self._page_bounds(context), 1.0)[0, :, 0]
         best = scores.topk(min(pages, scores.shape[-1])).indices
@@ -77,6 +80,8 @@ class Quest(Policy):
         valid = positions < context.keys
         if context.valid is not None:
             valid &= context.valid[0, positions.clamp(max=context.keys - 1)]
-        picked, mask = fetch(context.source, positions, q), Mask(positions.shape[1], valid=valid)
+        take = context.take or Gatherer.of(context.source, q, context.engine).take
+        picked, mask = _as_batch(take(positions.where(valid, -END)[None])), Mask(positions.shape[1], valid=valid)
+        context.read = min(positions.shape[1], context.keys)
         out, lse = context.engine.attend_piece(q.transpose(0, 1), picked, context.scale, mask)
         return with_sinks((out.transpose(0, 1), lse.transpose(0, 1)), context.sinks)

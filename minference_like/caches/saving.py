@@ -21,6 +21,7 @@ from ..kernels.devices import link_to
 from ..kernels.packed import Packed
 from ..kernels.pieces import SEGMENT, Piece, plain
 from .layer import CacheLayer
+from .quantised import Quantised
 
 _DTYPES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
@@ -35,7 +36,9 @@ def _pieces(layer: CacheLayer) -> list[Piece]:
 
 
 def _layout(x: Tensor | Packed | int) -> Any:
-    return x if isinstance(x, int) else {name: getattr(x, name) for name in _LAYOUT} if isinstance(x, Packed) else None
+    if isinstance(x, Packed):
+        return {name: getattr(x, name) for name in _LAYOUT + ("floating",) * x.floating}
+    return x if isinstance(x, int) else None
 
 
 def describe(layer: CacheLayer) -> dict[str, Any]:
@@ -105,12 +108,11 @@ def _check_layout(pieces: list[Piece], length: int, policy: Any) -> None:
     if [piece.start for piece in pieces[1:]] + [length] != [piece.stop for piece in pieces] or pieces[0].start < 0:
         raise ValueError("a layer's tokens are not consecutive")
     for piece in pieces:
-        packed = (x for x in (piece.keys, piece.stored_values) if isinstance(x, Packed))
-        if any(
-            (x.bits, x.group) != (getattr(policy, "bits", x.bits), getattr(policy, "group_size", x.group))
-            for x in packed
-        ):
-            raise ValueError("a layer is not rounded as the kv options say")
+        for x in (piece.keys, piece.stored_values):
+            if isinstance(x, Packed) and isinstance(policy, Quantised):
+                group = policy.group_size if x is piece.keys else policy.value_group(x.width)
+                if (x.bits, x.group, x.floating) != (policy.bits, group, policy.floating):
+                    raise ValueError("a layer is not rounded as the kv options say")
         last = piece.cut(piece.stop - 1, piece.stop).each(plain)
         if piece.values.shape[:3] != piece.keys.shape[:3] or last.keys.shape[2:] != (1, pieces[0].keys.shape[3]):
             raise ValueError("a layer's tensors do not match")

@@ -37,6 +37,25 @@ def join(pieces: list[Piece], device: torch.device, non_blocking: bool = False) 
     return replace(piece, on_host=False)
 
 
+def compacted(pieces: list[Piece], link: Link, from_host: bool) -> list[Piece]:
+    """Join the last piece, which is new, to the short ones before it, so that many turns leave few pieces.
+
+    The result is on the GPU. Only with `from_host` do pieces come back for it.
+    """
+    if not pieces or pieces[-1].on_host:
+        return pieces
+    first, tokens = len(pieces) - 1, pieces[-1].tokens
+    while first and joinable(last := pieces[first - 1], pieces[first]) and (from_host or not last.on_host):
+        if last.tokens > max(tokens, SEGMENT // 8) or last.tokens + tokens > SEGMENT:
+            break
+        first, tokens = first - 1, tokens + last.tokens
+    if first == len(pieces) - 1:
+        return pieces
+    if any(piece.on_host for piece in pieces[first:]):
+        link.drain()
+    return [*pieces[:first], join(pieces[first:], link.device, link.stream is not None)]
+
+
 def _filling(tokens: int, token_bytes: int) -> int:
     """Up to `tokens`, and so many that they nearly fill a pinned allocation, which is a power of two."""
     return block_bytes(tokens * token_bytes + 1) // 2 // token_bytes // 128 * 128 or tokens

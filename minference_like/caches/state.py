@@ -1,18 +1,24 @@
 """What belongs to one cache as a whole: its layers, the plan that placed them, and the calls that are running."""
 
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
 from transformers import Cache
 
 from ..errors import InputError
 from ..kernels.masks import END
+from ..patterns.decoding import Layout
 from . import recurrent
 from .base import Policy
 from .layer import CacheLayer
+from .reserved import ReservedLayer
 from .store import Mark
 
-_ATTRIBUTE = "_minference_like"
+ATTRIBUTE = "_minference_like"
+LIVE: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # Static caches and patches, by `id`.
 
 
 @dataclass
@@ -23,6 +29,9 @@ class Generation:
     chunk_tokens: int = 0  # `prefill_chunk_size`, for each row.
     repeats_cache: bool = False  # The prompt begins with the tokens that are cached already.
     prompt_length: int | None = None  # Known once the prompt has run. Every later call is decoding, however long.
+    beams: int = 1
+    ids: Tensor | None = None  # All tokens so far, as the logits processors get them.
+    stepper: Any = None  # If set, it is called in place of the model's forward for each token after the first.
 
     def tokens_to_come(self, length: int) -> int | None:
         if self.max_new_tokens is None:
@@ -46,19 +55,58 @@ class CacheState:
     generation: Generation | None = None
     chunk_size: int = 0
     planned_for: tuple[int, int] = (0, 0)  # The rows, and the length up to which decoding needs no new plan.
+    planned_for_index: bool = False  # That plan has room for the 2-bit copy of the keys.
     first_width: int | None = None  # Qwen-1: the columns of the first prompt, which fix how all keys are rotated.
     offloads: bool = False  # The caller asked for an offloaded cache in Transformers' way.
     in_transaction: bool = False
     undo: Checkpoint | None = None
+    columns: Any = None  # By device, those of the latest sparse steps.
+    drafting: Layout | None = None  # While verified decoding drafts: what its sparse steps read.
+    capacity: int = 0  # Of a static cache.
+    counters: Tensor | None = None  # [layers]: a static cache's length, for steps that can be replayed.
+    handle: Tensor | None = None  # By this, on the host, a compiled step finds the cache again in `LIVE`.
+    owner: int = 0  # The `id` of the patch that such steps belong to.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes no part in the calls that are running."""
-        return {**vars(self), "generation": None, "in_transaction": False, "undo": None}
+        return {**vars(self), "generation": None, "in_transaction": False, "undo": None, "columns": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.handle is not None:
+            self._register()
+            for layer, counter in zip(self._reserved(), self.counters, strict=True):  # type: ignore[arg-type]
+                layer.counter = None if layer.counter is None else counter  # Pickling parts a view from its tensor.
+
+    def _reserved(self) -> list[ReservedLayer]:
+        return [layer for layer in self.attention.values() if isinstance(layer, ReservedLayer)]
+
+    def _register(self) -> None:
+        LIVE[id(self)], self.handle = self, torch.tensor(id(self), device="cpu")
+
+    def settle(self) -> None:
+        """Take a static cache's length to the host."""
+        for layer in self._reserved():
+            layer.settle()
+
+    def publish(self) -> None:
+        """Put a static cache's length on the device, where its steps keep it."""
+        layers = self._reserved()
+        if not layers or (self.counters is None and not self.length):
+            return
+        if self.counters is None or len(self.counters) != len(layers):
+            with torch.inference_mode(False):
+                self.counters = torch.zeros(len(layers), dtype=torch.int64, device=layers[0].store.device)
+            torch._dynamo.mark_static_address(self.counters, guard=False)
+            self._register()
+        for layer, counter in zip(layers, self.counters, strict=True):
+            if layer.counter is None:
+                layer.publish(counter)
 
     @classmethod
     def of(cls, cache: Any) -> "CacheState":
         """It lives on the cache, so it is copied and freed with it."""
-        return vars(cache).get(_ATTRIBUTE) or vars(cache).setdefault(_ATTRIBUTE, cls())  # type: ignore[no-any-return]
+        return vars(cache).get(ATTRIBUTE) or vars(cache).setdefault(ATTRIBUTE, cls())  # type: ignore[no-any-return]
 
     @property
     def length(self) -> int:
@@ -122,6 +170,8 @@ class CacheState:
         """Return to `undo`, however far each layer got. It can be repeated if it is interrupted."""
         if self.undo is None:
             return
+        if self.capacity:
+            self.settle()
         for index, layer in self.attention.items():
             layer.store.link.drain()
             if index in self.undo.marks:
@@ -131,6 +181,8 @@ class CacheState:
         for index, saved in self.undo.states.items():
             recurrent.restore(self.recurrent[index], saved)
         self.undo = None
+        if self.capacity:
+            self.publish()
 
 
 class Transaction:
@@ -145,7 +197,8 @@ class Transaction:
 
     def __enter__(self) -> None:
         if self.state is not None:
-            self.state.roll_back()  # An earlier attempt at it may have been interrupted.
+            if self.state.undo is not None:  # An earlier attempt to roll back was interrupted.
+                self.state.roll_back()
             self.state.in_transaction = True
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
@@ -154,6 +207,7 @@ class Transaction:
         self.state.in_transaction = False
         if self.keep and failure is None:
             self.state.undo = None
+            return
         try:
             self.state.roll_back()
         except BaseException:

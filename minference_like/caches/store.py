@@ -1,5 +1,6 @@
 """Where one layer's keys and values are held."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -7,13 +8,17 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..errors import InputError
 from ..kernels import devices
 from ..kernels.masks import END
 from ..kernels.pieces import SEGMENT, Piece, Source, plain
+from ..kernels.votes import RoughKeys
+from ..patterns.decoding import Layout
 from . import segments
 from .base import Policy
+from .key_index import KeyIndex
 
 SMALL = 1024  # Decoded tokens collect on the GPU up to this many before they become a piece of their own.
 
@@ -34,12 +39,17 @@ class Store:
     During a prompt the tail holds the prompt, or `stage` tokens of it where that is too much.
     """
 
+    reserved = 0  # The length for which a static cache makes room at once.
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.device = devices.HOST
         self.on_host = False
         self.stage = END
         self.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "prepared": {}}  # It holds addresses.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.clear()  # A store that an earlier release pickled lacks some fields.
@@ -52,7 +62,37 @@ class Store:
         self.sent: list[Piece] = []  # Copies of the tail's front, on their way to the host while the layer computes.
         self.valid: Tensor | None = None  # [rows, positions], False on padding, which must not affect rounding.
         self.lent = False  # A caller may hold the tensors, so they are copied before the next write.
+        self.index: KeyIndex | None = None
+        self.alike: tuple[int, list[int]] | None = (
+            None  # Up to that position, rows with one label have the same tokens.
+        )
+        self.prepared: dict[Any, Any] = {}  # What decoding worked out about these pieces. A change makes a new dict.
         self._summaries: dict[int, dict[str, Any]] = {}
+
+    def _hold(self, sealed: list[Piece], tail: Piece | None) -> None:
+        same = tail is self.tail and len(sealed) == len(self.sealed) and all(map(operator.is_, sealed, self.sealed))
+        self.sealed, self.tail, self.prepared = sealed, tail, self.prepared if same else {}
+
+    def forget_prepared(self, only_if: str) -> None:
+        if only_if in self.prepared:
+            self.prepared = {}
+
+    def keep_buffers(self, tail: Piece | None, prepared: dict[Any, Any]) -> None:
+        """After `clear`, go on with this tail."""
+        self.tail, self.prepared = tail, prepared
+
+    def rough_keys(self, layout: Layout) -> RoughKeys:
+        """The 2-bit copy of the keys that the layout ranks."""
+        if self.index is None or self.index.firsts != layout.firsts:
+            self.index = KeyIndex(layout.firsts)
+        if self.index.lacks(layout):
+            self.index.extend(self.source(), layout, self.device)
+        assert self.index.keys is not None
+        return self.index.keys.groups(0, max(layout.groups))
+
+    def drop_index(self) -> None:
+        self.index = None
+        self.forget_prepared(only_if="columns")
 
     def summaries(self, row: int) -> dict[str, Any]:
         """Where a policy keeps what it has worked out about a row's tokens. It is emptied when they change."""
@@ -88,10 +128,10 @@ class Store:
         if self.policy.rounds:
             self.seal()
         else:
-            self.sealed = [piece if piece.on_host else piece.map(torch.clone) for piece in self.sealed]
-            self.tail = self.tail and self.tail.map(torch.clone)
+            sealed = [piece if piece.on_host else piece.map(torch.clone) for piece in self.sealed]
+            self._hold(sealed, self.tail and self.tail.map(torch.clone))
         self._summaries.clear()
-        self.lent = False
+        self.lent, self.index, self.alike = False, None, None
 
     def note_padding(self, valid: Tensor | None) -> None:
         self.valid = valid
@@ -103,7 +143,8 @@ class Store:
 
     def restore(self, mark: Mark) -> None:
         self.cut_back(mark.start)
-        self.sealed, self.tail, self.length = self.sealed + mark.sealed, mark.tail, mark.length
+        self._hold(self.sealed + mark.sealed, mark.tail)
+        self.length = mark.length
 
     def place_by(self, policy: Policy) -> None:
         """Change to a policy that would have stored the same tokens."""
@@ -121,7 +162,7 @@ class Store:
     @property
     def rows(self) -> int:
         piece = self.tail or (self.sealed[0] if self.sealed else None)
-        return piece.keys.shape[0] if piece else 0
+        return piece.keys.shape[0] if piece and self.length else 0
 
     @property
     def link(self) -> devices.Link:
@@ -136,7 +177,7 @@ class Store:
     def dtype(self) -> torch.dtype | None:
         """Of the keys that are held, or stand behind their codes."""
         piece = self.tail or (self.sealed[0] if self.sealed else None)
-        return piece.tensors()[-1].dtype if piece else None
+        return piece.tensors()[-1].dtype if piece and self.length else None
 
     def pieces(self) -> list[Piece]:
         if self.tail is None or self.tail.start == self.length:
@@ -146,15 +187,32 @@ class Store:
     def source(self) -> Source:
         return Source(self.pieces(), self.link if self.sealed else None)
 
+    def buffers(self) -> Source:
+        """`source`, with all of the tail's room."""
+        return Source([*self.sealed, *([self.tail] if self.tail else [])], self.link if self.sealed else None)
+
     def held_bytes(self, on_host: bool) -> int:
         pieces = [*self.sealed, *self.sent, *([self.tail] if self.tail else [])]
         storages = (x.untyped_storage() for piece in pieces if piece.on_host == on_host for x in piece.tensors())
-        return sum({id(storage): storage.nbytes() for storage in list(storages)}.values())
+        index = self.index.nbytes if self.index and not on_host else 0
+        return index + sum({id(storage): storage.nbytes() for storage in list(storages)}.values())
 
     def write(self, new: Piece, row: int, batch: int, until: int) -> None:
         """Put `new` at its positions, from `row` on, with room up to position `until`. Writing twice does no harm."""
+        tail = self.make_room(new, batch, until)
+        at = new.start - tail.start
+        for buffer, part in zip(tail.tensors(), new.tensors(), strict=True):
+            buffer[row : row + part.shape[0], :, at : at + new.tokens] = part
+        self.length = new.stop
+
+    def make_room(self, new: Piece, batch: int, until: int, at_once: bool = False) -> Piece:
+        """The tail, able to take `new`. If it must grow, or `at_once`, it reaches position `until`."""
         if self.lent:
             self.take_back()
+        if self.tail and not self.length:  # It outlasted a reset, and may not suit what comes now.
+            ours, theirs = plain(self.tail.keys), plain(new.keys)
+            if (len(ours), ours.dtype, ours.device) != (batch, theirs.dtype, theirs.device):
+                self._hold([], None)
         tail = self.tail
         held = tail or (self.sealed[-1] if self.sealed else new)
         if held.keys.shape[1::2] != new.keys.shape[1::2]:
@@ -162,14 +220,19 @@ class Store:
                 f"The cache has KV heads and widths of {tuple(held.keys.shape[1::2])}, and the model of "
                 f"{tuple(new.keys.shape[1::2])}. Pass this model's cache."
             )
-        frozen = tail is not None and plain(tail.keys).is_inference() and not torch.is_inference_mode_enabled()
-        if tail is None or new.stop > tail.stop or frozen:
+        if tail is None or (until if at_once else new.stop) > tail.stop or self.is_frozen:
             self.length, self.device = new.start, plain(new.keys).device
+            if self.reserved and not (self.on_host or self.policy.rounds):
+                until = max(until, self.reserved)
             tail = self._grow(new, batch, max(new.tokens, min(until - new.start, self.stage)))
-        at = new.start - tail.start
-        for buffer, part in zip(tail.tensors(), new.tensors(), strict=True):
-            buffer[row : row + part.shape[0], :, at : at + new.tokens] = part
-        self.length = new.stop
+        for buffer in tail.cut(new.start, END).tensors() if at_once else ():
+            buffer.zero_()  # A step whose length is on the device reads all of it, if only to hide it.
+        return tail
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the tail was made in inference mode, outside which it cannot be written to."""
+        return self.tail is not None and plain(self.tail.keys).is_inference() and not torch.is_inference_mode_enabled()
 
     def _grow(self, like: Piece, batch: int, tokens: int) -> Piece:
         held = self.length - self.tail.start if self.tail else 0
@@ -183,7 +246,7 @@ class Store:
             for buffer, part in zip(tail.tensors(), old.tensors(), strict=True):
                 buffer[:, :, : old.tokens] = part
         self._drop_copies(0)
-        self.tail = tail
+        self._hold(self.sealed, tail)
         return tail
 
     def send_ahead(self) -> None:
@@ -214,23 +277,19 @@ class Store:
             if stop > start:
                 piece = self.tail.cut(start, stop)
                 piece = piece if as_it_is else self._stored(piece)
-                last = sealed[-1] if sealed and self.policy.rounds and not as_it_is else None
-                if (
-                    last
-                    and not last.on_host
-                    and max(last.tokens, piece.tokens) < SMALL
-                    and segments.joinable(last, piece)
-                ):
-                    piece = segments.join([sealed.pop(), piece], self.device)
                 sealed.append(piece)
+                if self.policy.rounds and not as_it_is:
+                    sealed = segments.compacted(sealed, self.link, from_host=False)
             if stop < self.length:
                 rest = self.tail.cut(stop, self.length).map(lambda x: x.clone(memory_format=torch.contiguous_format))
         if self.on_host and sum(piece.tokens for piece in sealed if not piece.on_host) >= send_from:
             try:
+                sealed = segments.compacted(sealed, self.link, from_host=not self.sent and self.stage == END)
                 sealed = [part for piece in sealed for part in segments.to_host(piece, self.link)]
             finally:
                 self.link.join()
-        self.sealed, self.tail, self.sent = sealed, rest, []
+        self._hold(sealed, rest)
+        self.sent = []
 
     def end_prompt(self) -> None:
         """Give up the exact copy on the GPU, unless that is how this layer is kept."""
@@ -243,15 +302,23 @@ class Store:
             self.on_host = True
             self.seal()
         elif self.on_host and not on_host:
-            self.sealed, self.on_host = segments.to_card(self.sealed, self.link), False
+            self._hold(segments.to_card(self.sealed, self.link), self.tail)
+            self.on_host = False
 
     def cut_back(self, length: int) -> None:
         """Forget the positions from `length` on."""
         self._drop_copies(length)
         self._summaries.clear()
-        if self.tail and length <= self.tail.start:
-            self.tail = None
-        self.sealed = [piece.cut(0, length) for piece in self.sealed if piece.start < length]
+        if self.index is not None:
+            self.index.cut_back(length)
+        self.alike = self.alike and (min(self.alike[0], length), self.alike[1])
+        tail = self.tail if self.tail and length > self.tail.start else None
+        self._hold([piece.cut(0, length) for piece in self.sealed if piece.start < length], tail)
+        self.length = length
+
+    def seek(self, length: int) -> None:
+        """Move the end within the tail, back over drafted tokens or forwards over checked ones. They stay as they are."""
+        assert self.tail is not None and self.tail.start <= length <= self.tail.stop
         self.length = length
 
     def drop_before(self, position: int) -> None:
@@ -266,13 +333,43 @@ class Store:
 
         kept = [remainder(piece) for piece in self.pieces() if piece.stop > position]
         self._drop_copies(0)
-        self.tail = kept.pop() if kept and self.tail and self.tail.start < self.length else None
-        self.sealed = kept
+        tail = kept.pop() if kept and self.tail and self.tail.start < self.length else None
+        self._hold(kept, tail)
+        self.index = None
+
+    def note_copies(self, copies: int) -> None:
+        """The rows so far come in runs of that many copies of one prompt, as beams do."""
+        self.alike = self.length, [row // copies for row in range(self.rows)]
 
     def change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
-        self.link.drain()
+        """Tokens that a row shares with the one whose place it takes stay where they are, as a beam's prompt does."""
+        order, rows = change(torch.arange(self.rows, device=devices.HOST)).tolist() if self.rows else [], self.rows
+        until, labels = self.alike or (0, [0] * rows)
+        moved = [labels[old] for old in order]
+        until = until if moved == labels else 0
+
+        def changed(piece: Piece) -> Piece:
+            if not piece.on_host:
+                return piece.map(change)
+            self.link.drain()
+            return piece.map(change).map(self.link.keep_on_host)
+
         self._drop_copies(0)
-        self._summaries.clear()
-        sealed = [x.map(change).map(self.link.keep_on_host) if x.on_host else x.map(change) for x in self.sealed]
-        valid = None if self.valid is None else change(self.valid)
-        self.sealed, self.tail, self.valid = sealed, self.tail and self.tail.map(change), valid
+        sealed, tail = [x if x.stop <= until else changed(x) for x in self.sealed], self.tail
+        if tail and rows and (len(order) != rows or self.lent or self.is_frozen):
+            tail = tail.map(change)
+        elif tail and max(until, tail.start) < self.length:
+            for x in tail.cut(until, self.length).tensors():
+                x.copy_(change(x))
+        self._hold(sealed, tail)
+        self.valid = None if self.valid is None else change(self.valid)
+        if self.index is not None:
+            self.index.reorder(order, until)
+        if not until:
+            self.forget_prepared(only_if="columns")
+        known = {row: self._summaries[old] for row, old in enumerate(order) if old in self._summaries}
+        self._summaries = tree_map_only(Tensor, Tensor.clone, known)
+        if not until:
+            self.alike = self.length, order
+        elif len(set(order)) == len(set(labels)):  # All rows with one label now descend from one row.
+            self.alike = self.length, labels

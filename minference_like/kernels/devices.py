@@ -26,6 +26,11 @@ def is_real_card(device: torch.device) -> bool:
     return bool(torch.get_device_module(device).is_available())
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded."""
+    return device.type == "cuda" and is_real_card(device) and torch.cuda.is_current_stream_capturing()
+
+
 def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or HOST
 

@@ -96,6 +96,10 @@ class Gatherer:
             keys, *values = launch.outputs.values()
         return Piece(keys, stored if isinstance(stored, int) else values[0])
 
+    def take_from(self, start: int, positions: Tensor) -> Piece:
+        """`take`, with positions counted from `start`."""
+        return self.take(positions + start if start else positions)
+
     def _in_pytorch(self, positions: Tensor) -> list[Tensor]:
         """The host must learn the positions, so this waits for the device."""
         pieces, lists = self.source.pieces, positions.shape[1]

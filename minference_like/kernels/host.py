@@ -15,7 +15,15 @@ def host_is_faster(q: Tensor, source: Source) -> bool:
     piece = source.pieces[0]
     if not piece.on_host or not devices.is_real_card(q.device):
         return False
-    key = (q.device, q.dtype, q.shape, type(piece.keys), piece.tokens.bit_length())
+    key = (
+        q.device,
+        q.dtype,
+        q.shape[:2],
+        q.shape[2].bit_length(),
+        q.shape[3],
+        type(piece.keys),
+        piece.tokens.bit_length(),
+    )
     if key not in _verdicts:
         sample, mask = Source([piece], source.link), Mask(piece.stop)
         on_cpu = devices.seconds(lambda: Engine().attend(q, sample, 1.0, mask, on_cpu=True), q.device)

@@ -131,7 +131,7 @@ def candidates(q: Tensor, value_width: int) -> list[str]:
     return [name for name, usable in offered.items() if usable]
 
 
-def _unmasked(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Partial:
+def unmasked(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Partial:
     batch, heads, queries, width = q.shape
     if queries > 16 or heads == k.shape[1]:
         return kernel(q, k, v, scale, False)
@@ -144,11 +144,11 @@ def causal(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, scale: float, offset
     """Causal attention with the first query at key `offset`, as a rectangle before the diagonal and a square on it."""
     queries, keys = q.shape[2], k.shape[2]
     if offset >= keys - 1:
-        return _unmasked(kernel, q, k, v, scale)
+        return unmasked(kernel, q, k, v, scale)
     if offset < 0 or offset + queries > keys:  # Some queries lie before these keys, or after them.
         cut = -offset if offset < 0 else keys - offset
         head = nothing(q[:, :, :cut], v.shape[-1]) if offset < 0 else causal(kernel, q[:, :, :cut], k, v, scale, offset)
         rest = causal(kernel, q[:, :, cut:], k, v, scale, offset + cut)
         return torch.cat([head[0], rest[0]], 2), torch.cat([head[1], rest[1]], 2)
     square = kernel(q, k[:, :, offset : offset + queries], v[:, :, offset : offset + queries], scale, True)
-    return merge([square, _unmasked(kernel, q, k[:, :, :offset], v[:, :, :offset], scale)]) if offset else square
+    return merge([square, unmasked(kernel, q, k[:, :, :offset], v[:, :, :offset], scale)]) if offset else square

@@ -205,10 +205,14 @@ def attention_kernel(
             if DESCRIPTORS:  # Tokens outside the tensor read as zeros.
                 keys = k.load([batch.to(tl.int32), kv_head.to(tl.int32), k_at, 0]).reshape(BLOCK_N, FRONT)
             else:
-                keys = load_tile(k, k_step, k_low, k_at, tokens, there, k_t, kg_t, 0, FRONT, WIDTH, K_BITS, K_GROUP, True, FLOATING)
+                keys = load_tile(
+                    k, k_step, k_low, k_at, tokens, there, k_t, kg_t, 0, FRONT, WIDTH, K_BITS, K_GROUP, True, FLOATING
+                )
             scores = tl.dot(q_front, tl.trans(keys), input_precision="ieee")
             if BACK > 0:
-                more = load_tile(k, k_step, k_low, k_at, tokens, there, k_t, kg_t, FRONT, BACK, WIDTH, BITS, K_GROUP, True, FLOATING)
+                more = load_tile(
+                    k, k_step, k_low, k_at, tokens, there, k_t, kg_t, FRONT, BACK, WIDTH, BITS, K_GROUP, True, FLOATING
+                )
                 scores = tl.dot(q_back, tl.trans(more), scores, input_precision="ieee")
             if softcap is not None:
                 scores = soft_cap(scores, softcap / scale)
@@ -232,7 +236,21 @@ def attention_kernel(
                 values = v.load([batch.to(tl.int32), kv_head.to(tl.int32), v_at, 0]).reshape(BLOCK_N, V_TILE)
             else:
                 values = load_tile(
-                    v, v_step, v_low, v_at, tokens, there, v_t, vg_t, 0, V_TILE, V_WIDTH, BITS, V_GROUP, V_PER_CHANNEL, FLOATING
+                    v,
+                    v_step,
+                    v_low,
+                    v_at,
+                    tokens,
+                    there,
+                    v_t,
+                    vg_t,
+                    0,
+                    V_TILE,
+                    V_WIDTH,
+                    BITS,
+                    V_GROUP,
+                    V_PER_CHANNEL,
+                    FLOATING,
                 )
             acc = tl.dot(weights.to(values.dtype), values, acc * fade[:, None], input_precision="ieee")
             best = new_best

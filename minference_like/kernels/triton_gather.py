@@ -35,7 +35,9 @@ def _copy(
     tl.store(out + tl.arange(0, there.shape[0])[:, None] * WIDTH + channels, tile, mask=inside)
 
 
-@triton.jit(do_not_specialize=["pieces", "count", "positions_b", "positions_h"], do_not_specialize_on_alignment=["positions"])
+@triton.jit(
+    do_not_specialize=["pieces", "count", "positions_b", "positions_h"], do_not_specialize_on_alignment=["positions"]
+)
 def gather_kernel(
     table, positions, keys, values, pieces, count, positions_b, positions_h,
     SHARING: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, V_WIDTH: tl.constexpr, V_COUNT: tl.constexpr,

@@ -85,7 +85,9 @@ def packed_attention_kernel(
         planes += (tl.dot(tl.load(q + place, mask=real[:, None], other=0.0).to(tl.float16), identity).to(tl.float16),)
         sums += (tl.zeros([BLOCK_M, WORDS], tl.float32),)
     parts = tl.arange(0, 16 if PARTS < 16 else PARTS)[None, :]
-    picks = (part[:, None] == parts).to(tl.float32).to(v_step.dtype.element_ty)  # In the same way, for each row its scales.
+    picks = (
+        (part[:, None] == parts).to(tl.float32).to(v_step.dtype.element_ty)
+    )  # In the same way, for each row its scales.
     best, largest = tl.full([BLOCK_M], -1e30, tl.float32), tl.full([BLOCK_M], 1e-30, tl.float32)
     total, low_sum = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M], tl.float32)
     for first in range(split * run, tl.minimum(split * run + run, tokens), BLOCK_N):

@@ -110,8 +110,9 @@ def vote_launch(scores: Tensor, lses: Tensor, kv_heads: int) -> Launch:
     """Votes in bf16 halve the passes of the search for the best. The interpreter has no bf16."""
     (batch, heads, tokens), narrow = scores.shape, scores.is_cuda and scores.element_size() == 2
     rows = power_of_two(heads // kv_heads, 1)
-    tile, votes = 16384 // max(rows, 4), scores.new_empty(
-        batch, kv_heads, tokens, dtype=torch.bfloat16 if narrow else torch.float32
+    tile, votes = (
+        16384 // max(rows, 4),
+        scores.new_empty(batch, kv_heads, tokens, dtype=torch.bfloat16 if narrow else torch.float32),
     )
     settings = dict(tokens=tokens, splits=lses.shape[2], GROUP_HEADS=heads // kv_heads, ROWS=rows, SPLITS=_SPLITS)
     return Launch(

@@ -54,6 +54,10 @@ def about_not_fitting(
         remedies.append(f"kv={option!r} (lossy)")
     if job.future and all(p.fits for p in fit_all(shape, policy, replace(job, future=0), devices, host_limit)):
         remedies.append("a smaller max_new_tokens")
+    if job.share is not None and all(
+        p.fits for p in fit_all(shape, policy, replace(job, share=None), devices, host_limit)
+    ):
+        remedies.append("decode='auto'")
     if job.batch > 1:
         remedies.append("fewer rows or beams")
     most = longest(shape, policy, job, devices, host_limit)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..caches import Policy
+from ..caches.key_index import index_bytes
 from ..caches.segments import pinned_over_held
 from ..kernels import pinned
 from ..kernels.masks import END
@@ -14,6 +15,8 @@ MARGIN = 0.04  # Of a device's memory, left for the allocator's fragments.
 UNLIMITED = 2**62
 CARD_CHUNK, CPU_CHUNK = 8192, 2048  # The smallest that keep each kind of device busy.
 DECODE_AHEAD = 1024  # Decoding is planned again after this many tokens.
+FEWEST_DRAFTED = 8  # Tokens to come. For fewer, making the copy of the keys would take what drafting saves.
+_DRAFTING_PAYS = 2**27  # Bytes on the host for each layer. They take the bus as long as two or three sparse steps take.
 _STILL_FAST, _LEAST_CHUNK = 2048, 128
 
 
@@ -31,6 +34,9 @@ class Job:
     chunk_size: int | None = None
     copies_keys: bool = False  # The pattern keeps the current layer's keys in FP8 too, where the device has it.
     keeps_windows: bool = False  # Sliding layers keep their earlier window too, to go back to if the call fails.
+    share: float | None = (
+        None  # Of the tokens that a sparse step reads. None if the keys get no 2-bit copy for such steps.
+    )
 
 
 @dataclass(frozen=True)
@@ -133,7 +139,14 @@ class _Search:
         total += job.batch * sum(min(job.past, x.window) * x.geometry.token_bytes * x.stores_kv for x in sliding)
         indexed = (layer for layer in layers if layer.stores_kv and layer.lossy and self.policy.skims)
         total += job.batch * sum(self.policy.index_bytes(layer.geometry, keys + job.future) for layer in indexed)
-        return total + (min(chunk, tokens) * shape.hidden * size if hidden_on_host else self.hidden)
+        total += min(chunk, tokens) * shape.hidden * size if hidden_on_host else self.hidden
+        if job.share is None or not job.keeps_cache:
+            return total
+        sparse = [layer for layer in layers if layer.lossy and layer.heads]
+        copy = job.batch * sum(index_bytes(layer.geometry, keys + job.future) for layer in sparse if layer.stores_kv)
+        step = max((layer.sparse_step_bytes(job.batch, keys + job.future, job.share) for layer in sparse), default=0)
+        # The first decoding step makes the copy, so a first prompt's working memory can become it.
+        return copy + max(total, step) if job.past else max(total, copy + step)
 
     def _rounding(self, index: int, stage: int) -> int:
         """What pinning adds to a layer on the host."""
@@ -206,6 +219,12 @@ def fit_all(shape: Shape, policy: Policy, job: Job, devices: list[Device], host_
     placements = place(job)
     chunks = {placement.chunk_size for placement in placements}
     return placements if len(chunks) == 1 else place(replace(job, chunk_size=min(chunks)))
+
+
+def drafting_pays(shape: Shape, dense: list[Placement], drafted: list[Placement]) -> bool:
+    """Whether verified decoding, placed as `drafted`, beats dense steps by enough to be chosen unasked."""
+    on_host = sum(placement.host_cache_bytes for placement in dense)
+    return all(placement.fits for placement in drafted) and on_host >= _DRAFTING_PAYS * len(shape.layers)
 
 
 def longest(shape: Shape, policy: Policy, job: Job, devices: list[Device], host_limit: int) -> int:

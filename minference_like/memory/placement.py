@@ -16,7 +16,7 @@ from ..errors import DoesNotFitError, warn
 from ..kernels import devices, pinned
 from ..utils.checkpoints import stored_parts
 from . import advice, usage
-from .fit import UNLIMITED, Device, Job, Placement, fit_all, longest
+from .fit import UNLIMITED, Device, Job, Placement, drafting_pays, fit_all, longest
 from .limits import Limits
 from .shape import Shape
 
@@ -130,11 +130,23 @@ class Placer:
         """The most tokens that fit in place of the job's, on an empty cache."""
         return longest(shape, policy, job, *self._room(model, layers, limits, CacheState(), shape.can_move_hidden))
 
+    def drafting_pays(
+        self, model: nn.Module, layers: list[nn.Module], shape: Shape, policy: Policy, limits: Limits, job: Job,
+        state: CacheState,
+    ) -> bool:  # fmt: skip
+        """For a decoding job with a `share`. Nothing moves."""
+        room = self._room(model, layers, limits, state, shape.can_move_hidden)
+        dense, drafted = (fit_all(shape, policy, each, *room) for each in (replace(job, share=None), job))
+        return not any(device.is_host for device in room[0]) and drafting_pays(shape, dense, drafted)
+
     def arrange(
         self, model: nn.Module, layers: list[nn.Module], shape: Shape, policy: Policy, limits: Limits, job: Job,
-        state: CacheState, *, is_prompt: bool, shards: int,
+        state: CacheState, *, is_prompt: bool, shards: int, needs_index: bool = True,
     ) -> Arrangement:  # fmt: skip
-        """Plan the call and move cache layers to match, or refuse it."""
+        """Plan the call and move cache layers to match, or refuse it.
+
+        Unless it `needs_index`, the 2-bit copy of the keys is given up where the call would not fit beside it.
+        """
         (room, host), places = (
             self._room(model, layers, limits, state, shape.can_move_hidden),
             tuple(map(device_of, layers)),
@@ -143,20 +155,25 @@ class Placer:
             limit, host = _agree([room[0].limit, host if limits.host else host // shards], places[0])
             room = [replace(room[0], limit=limit, can_move_hidden=False)]
         placements = fit_all(shape, policy, job, room, host)
+        if job.share is not None and not needs_index and not all(p.fits for p in placements):
+            job = replace(job, share=None)
+            placements = fit_all(shape, policy, job, room, host)
         if not is_prompt and not all(p.fits for p in placements):  # Near the end of memory, go one token at a time.
             job = replace(job, future=0)
             placements = fit_all(shape, policy, job, room, host)
         if not all(p.fits for p in placements):
             raise DoesNotFitError(advice.about_not_fitting(shape, policy, job, room, host, placements))
         spilled = {index for placement in placements for index in placement.host_layers}
-        if not is_prompt and spilled and not policy.offload and not self._warned:
+        if not is_prompt and spilled and not policy.offload and job.share is None and not self._warned:
             self._warned = True
             warn(advice.about_spilling(shape, job, room, host, placements))
         stages = {index: p.stage for p, device in zip(placements, room, strict=True) for index in device.layers}
+        for layer in state.attention.values() if job.share is None else ():
+            layer.store.drop_index()
         for index in sorted(state.attention, key=lambda index: index not in spilled):  # Make room before filling it.
             self._move(state.attention[index].store, index in spilled)
             state.attention[index].store.keep_exact(stages[index])
-        state.chunk_size = placements[0].chunk_size
+        state.chunk_size, state.planned_for_index = placements[0].chunk_size, job.share is not None
         state.planned_for = job.batch, 0 if is_prompt else job.past + job.tokens + job.future
         if is_prompt and devices.link_to(places[0]).pins:
             _pin_ahead(shape, policy, job, placements, state.held_bytes(True))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..caches import Geometry, Policy
+from ..kernels.pieces import SEGMENT
 
 KEPT_EXPANDED = 2**14  # Tokens of a latent layer that stay expanded from one chunk of a prompt to the next.
 
@@ -25,6 +26,12 @@ class LayerShape:
 
     def policy(self, asked: Policy) -> Policy:
         return asked if self.lossy else asked.exact()
+
+    def sparse_step_bytes(self, rows: int, keys: int, share: float) -> int:
+        """The temporaries of a sparse decoding step, or of making the 2-bit copy if those are more."""
+        geometry = self.geometry
+        step = rows * keys * (3 * self.heads + 4 * geometry.kv_heads + 1 + share * geometry.token_bytes)
+        return max(int(step), min(keys, SEGMENT) * geometry.kv_heads * geometry.key_width * (6 * geometry.itemsize + 6))
 
     def selector_bytes(self, keys: int, in_fp8: bool) -> int:
         """What a selector keeps of one row's keys: an outline of each block, twice while they grow, and an FP8 copy."""

@@ -12,8 +12,9 @@ from ..caches import Policy
 from ..caches.exact import Exact, Offload
 from ..caches.layer import CacheLayer
 from ..caches.recurrent import HybridLayer, LinearCacheView
+from ..caches.reserved import ReservedLayer
 from ..caches.state import CacheState
-from ..errors import UnsupportedCallError
+from ..errors import UnsupportedCallError, warn
 from ..kernels.masks import END
 from .spec import LayerSpec, ModelSpec
 
@@ -22,8 +23,11 @@ _CONVERTIBLE = (
     cache_utils.DynamicSlidingWindowLayer,
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    cache_utils.StaticLayer,
+    cache_utils.StaticSlidingWindowLayer,
     CacheLayer,
     HybridLayer,
+    ReservedLayer,
 )
 
 
@@ -43,9 +47,42 @@ def stores_alike(a: Policy, b: Policy) -> bool:
     return essence(a) == essence(b)
 
 
-def _converted(old: Any, blank: Any, policy: Policy, spec: LayerSpec, layers: int) -> CacheLayer:
+def why_not_static(spec: ModelSpec, policy: Policy) -> str | None:
+    """What keeps a step's lengths on the host."""
+    causes = {
+        "recurrent layers": any(layer.recurrent for layer in spec.layers),
+        "chunked attention": any(layer.kind == "chunked" for layer in spec.layers) or spec.dual_chunk is not None,
+        "a cache that evicts or skims": policy.evicts or policy.skims,
+        "tensor parallelism": spec.shards > 1,
+        "Qwen-1's own rotation of keys": getattr(spec.decoder, "takes_padding_mask", False),
+    }
+    return next((cause for cause, applies in causes.items() if applies), None)
+
+
+def _capacity(cache: Any, spec: ModelSpec, policy: Policy) -> int:
+    """The length that a static cache has room for, or 0 for a cache that grows."""
+    state, static = CacheState.of(cache), [x for x in cache.layers if isinstance(x, cache_utils.StaticLayer)]
+    if not (static or state.capacity):
+        return 0
+    # A sliding layer's size is its window, and says nothing of how far the cache may go.
+    sizes = [
+        x.max_cache_len
+        for x, own in zip(cache.layers, spec.layers, strict=False)
+        if x in static and x.max_cache_len < own.window
+    ]
+    capacity = state.capacity or max(sizes, default=0)
+    if cause := why_not_static(spec, policy) or ("only sliding windows" if not capacity else None):
+        warn(
+            f"With {cause}, a static cache gives the same tokens, but it still grows as needed and its steps are not "
+            "compiled. Leave the static cache out."
+        )
+        return 0
+    return capacity
+
+
+def _converted(old: Any, blank: Any, policy: Policy, spec: LayerSpec, layers: int, capacity: int) -> CacheLayer:
     """`old` is the cache's layer, if it has one, and `blank` the one that a new cache would have."""
-    length = 0 if old is None else old.get_seq_length()
+    length = 0 if old is None else int(old.get_seq_length())
     evicts = policy.would_evict(length, layers)
     if isinstance(old, CacheLayer):
         exact = not (old.store.policy.rounds or old.evicted_at or policy.rounds or evicts)
@@ -58,7 +95,8 @@ def _converted(old: Any, blank: Any, policy: Policy, spec: LayerSpec, layers: in
                 f"This cache was filled under {old.store.policy}, and the model is now patched with {policy}. "
                 "Patch with the earlier kv options, or start from an empty cache."
             )
-    layer = CacheLayer(policy, spec.window, spec.latent)
+    sizes = policy, spec.window, spec.latent
+    layer = ReservedLayer(*sizes, capacity) if capacity else CacheLayer(*sizes)
     if spec.recurrent:
         layer = HybridLayer(old if isinstance(old, LinearAttentionLayer) else blank, policy, spec.window, spec.latent)
     if getattr(old, "record_past", False):
@@ -71,7 +109,8 @@ def _converted(old: Any, blank: Any, policy: Policy, spec: LayerSpec, layers: in
             )
         layer.store.move(on_host=policy.offload)
         device = old.device if policy.offload and old.keys.is_cpu else old.keys.device  # Stock may have offloaded it.
-        layer.take_over(old.keys.to(device), old.values.to(device), length)
+        keys, values = (x[:, :, :length].to(device) for x in (old.keys, old.values))  # A static layer has spare room.
+        layer.take_over(keys, values, length)
     return layer
 
 
@@ -80,7 +119,7 @@ def _check(cache: Any, spec: ModelSpec, count: int) -> None:
     pairs = list(zip(cache.layers, spec.layers, strict=False)) if plain else []
     if not plain or any(layer.stores_kv and type(old) not in _CONVERTIBLE for old, layer in pairs):
         raise UnsupportedCallError(
-            f"A patched model keeps its own cache inside a plain DynamicCache, and cannot use this "
+            f"A patched model keeps its own cache inside a plain DynamicCache or StaticCache, and cannot use this "
             f"{type(cache).__name__}. Pass DynamicCache() or no cache; to quantise it, patch with kv='int8' or 'int4'."
         )
     # A cache that was made without a config ends at the last layer that has written to it.
@@ -107,12 +146,15 @@ def adopt(cache: Any, spec: ModelSpec, policy: Policy) -> CacheState:
     uniform = all(layer.stores_kv and not layer.recurrent for layer in spec.layers)
     blanks = [None] * len(spec.layers) if uniform else DynamicCache(config=spec.config).layers
     _check(cache, spec, len(blanks))
+    state = CacheState.of(cache)
+    state.settle()
+    capacity = _capacity(cache, spec, policy)
     layers: list[Any] = []
     for layer, blank in zip(spec.layers, blanks, strict=False):
         old = cache.layers[layer.index] if layer.index < len(cache.layers) else None
         if layer.stores_kv:
             own = policy if layer.index in spec.lossy_layers else policy.exact()
-            layers.append(_converted(old, blank, own, layer, len(spec.layers)))
+            layers.append(_converted(old, blank, own, layer, len(spec.layers), capacity))
         else:
             layers.append(old if type(old) is type(blank) else blank)
     if hasattr(cache, "linear_cache"):
@@ -121,7 +163,7 @@ def adopt(cache: Any, spec: ModelSpec, policy: Policy) -> CacheState:
             if isinstance(held, Tensor):
                 view[index] = held
         cache.linear_cache = view
-    cache.layers, state = layers, CacheState.of(cache)
+    cache.layers, state.capacity, state.owner = layers, capacity, 0
     state.attention = {x.index: layers[x.index] for x in spec.layers if x.stores_kv}
     state.recurrent = {x.index: layers[x.index] for x in spec.layers if x.recurrent}
     state.adopted, state.planned_for = (list(layers), policy, spec.layout), (0, 0)

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
@@ -14,6 +15,7 @@ from ..memory import usage
 from ..memory.limits import Limits, MaxMemory
 from ..memory.placement import device_of
 from ..patterns import PATTERNS
+from ..patterns.decoding import DECODINGS
 from ..utils.settings import build, check_choice, check_int
 from .inspection import inspect_model, outermost
 from .install import install, remove
@@ -40,6 +42,8 @@ def make_options(
     cpu_embedding: bool = False,
     *,
     fuse: bool | None = None,
+    decode: str = "auto",
+    decode_kwargs: Mapping[str, Any] | None = None,
     **unknown: Any,
 ) -> Options:
     if unknown:
@@ -56,7 +60,11 @@ def make_options(
     pattern, policy = build("attn", attn, attn_kwargs, PATTERNS), build("kv", kv, kv_kwargs, CACHES)
     size = None if chunk_size is None else int(chunk_size)
     limits = Limits.parse(max_memory)
-    return Options(pattern, policy, size, limits, dense_below, backend, progress, cpu_embedding, fuse=fuse)
+    decoding = build("decode", decode, decode_kwargs, DECODINGS)
+    if decoding.required and (policy.evicts or policy.skims):
+        raise OptionError(f"kv={kv!r} and decode={decode!r} each choose the tokens that decoding reads. Leave one out.")
+    settings = (pattern, policy, size, limits, dense_below, backend, progress, cpu_embedding)
+    return Options(*settings, fuse=fuse, decoding=decoding)
 
 
 def find_patch(model: nn.Module) -> Patch | None:
@@ -140,6 +148,8 @@ def patch(
     cpu_embedding: bool = False,
     *,
     fuse: bool | None = None,
+    decode: str = "auto",
+    decode_kwargs: Mapping[str, Any] | None = None,
     **unknown: Any,
 ) -> Model:
     """Make this instance prefill long prompts in chunks, and return it. A second call replaces the first.
@@ -157,6 +167,9 @@ def patch(
         progress: Whether to show a bar. By default, on long prompts in a terminal or notebook.
         cpu_embedding: Keep the embedding table on the host.
         fuse: By default a prompt's RMS norms are fused on a GPU. True also compiles the MLPs, and False fuses nothing.
+        decode: "dense" reads the whole cache for each token, and "sparse" (lossy) a share of it. "verified" is exact:
+            it drafts sparsely and checks many tokens at once. "auto" chooses between the exact two. Their options are
+            in `decode_kwargs`.
 
     Raises:
         UnsupportedModelError: With the reason why the result could differ from stock's. The model is unchanged.
@@ -167,7 +180,7 @@ def patch(
         >>> model.generate(input_ids, max_new_tokens=64)
     """
     settings = (attn, attn_kwargs, kv, kv_kwargs, chunk_size, max_memory, dense_below, backend, progress, cpu_embedding)
-    return apply(model, make_options(*settings, fuse=fuse, **unknown))
+    return apply(model, make_options(*settings, fuse=fuse, decode=decode, decode_kwargs=decode_kwargs, **unknown))
 
 
 def unpatch(model: Model) -> Model:
@@ -183,7 +196,7 @@ def unpatch(model: Model) -> Model:
 
 
 def report(model: nn.Module) -> Report:
-    """What the last prompt cost, and where its cache lives. Decoding steps do not change it.
+    """What the last prompt cost, where its cache lives, and how much of it decoding has read since.
 
     Example:
         >>> model.generate(input_ids, max_new_tokens=8)
@@ -193,6 +206,7 @@ def report(model: nn.Module) -> Report:
         raise UnsupportedCallError(
             "This model is not patched, so there is no report. Call minference_like.patch(model) first."
         )
-    return found.report or Report(
+    last = found.report or Report(
         Engine(found.options.backend).backend(device_of(found.spec.modules[0]), found.spec.decoder.dtype, 128, 128)
     )
+    return replace(last, decode_density=found.decode_density, accepted=found.accepted)

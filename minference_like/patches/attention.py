@@ -9,8 +9,9 @@ from transformers import AttentionInterface
 
 from ..errors import UnsupportedCallError, UnsupportedModelError
 from ..kernels.merge import with_sinks
-from . import decode, eviction, images, latent, rows
+from . import decode, eviction, images, latent, rows, static_step
 from .call import Queries, Step
+from .static_step import StaticStep
 
 NAME = "minference_like"
 _HARMLESS = frozenset(
@@ -41,7 +42,7 @@ def _check(module: nn.Module, step: Any, extra: dict[str, Any]) -> None:
         )
     if step.attended:
         raise UnsupportedModelError(f"Layer {step.layer.index} attends more than once.")
-    step.attended, length = True, step.call.metadata.length
+    step.attended, length = True, step.call.metadata.past + step.call.metadata.tokens
     window, causal = extra.pop("sliding_window", None), extra.pop("is_causal", None)
     if window is not None and min(window, length) != min(step.layer.window, length):
         extra["sliding_window"] = window
@@ -49,7 +50,8 @@ def _check(module: nn.Module, step: Any, extra: dict[str, Any]) -> None:
         extra["is_causal"] = False
     if not extra.get("dropout"):
         extra.pop("dropout", None)
-    if unknown := [name for name in extra.keys() - _HARMLESS - step.call.keywords if extra[name] is not None]:
+    others = extra.keys() - _HARMLESS - step.call.keywords
+    if others and (unknown := [name for name in others if extra[name] is not None]):
         raise UnsupportedModelError(
             f"{type(module).__name__} asks its attention for {', '.join(sorted(unknown))}, which the patch would not "
             "honour. Unpatch the model; for a sliding window, register its Family with the right window=."
@@ -94,15 +96,21 @@ def attention(
     **extra: Any,
 ) -> tuple[Tensor, None]:
     """As `AttentionInterface` calls it. `attention_mask` is a `Step`, and `s_aux` holds the heads' sinks."""
-    step = attention_mask
+    step, scale = attention_mask, query.shape[-1] ** -0.5 if scaling is None else scaling
+    if isinstance(step, StaticStep):
+        q = latent.absorb_query(step, query) if step.layer.latent else query
+        out = static_step.attention(step, q, key, value, scale, softcap, s_aux)
+        return (latent.project_output(step, out) if step.layer.latent else out).transpose(1, 2), None
     _check(module, step, extra)
-    if (given := step.cache.given) is not None and (given[0] is not key or given[1] is not value):
+    call, kind, given, step.cache.given = step.call, query.device.type, step.cache.given, None
+    if given is not None and (given[0] is not key or given[1] is not value):
         step.kv.note_own_format()
-    scale, kind = query.shape[-1] ** -0.5 if scaling is None else scaling, query.device.type
     mixed = torch.is_autocast_enabled(kind)
+    engine = call.engine.with_softcap(softcap) if softcap and call.patch.options.caps_scores else call.engine
+    if call.is_plain_step and not mixed and (result := decode.plain_step(step, query, key, value, scale, engine)):
+        return (result[0] if s_aux is None else with_sinks(result, s_aux)).to(query.dtype).transpose(1, 2), None
     wanted = torch.get_autocast_dtype(kind) if mixed else query.dtype
     dtype = step.kv.store.dtype or wanted  # An earlier turn may have run in another precision.
-    engine = step.call.engine.with_softcap(softcap if step.call.patch.options.caps_scores else None)
     with torch.autocast(kind, enabled=False) if mixed else contextlib.nullcontext():  # Scores must stay in fp32.
         out = _attend(step, Queries(query.to(dtype), scale, engine, s_aux), key.to(dtype), value.to(dtype))
     return out.to(query.device, wanted).transpose(1, 2), None

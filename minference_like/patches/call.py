@@ -15,17 +15,14 @@ from ..kernels.engine import Engine
 from ..kernels.masks import END
 from ..kernels.pieces import Piece, Source
 from ..patterns.apply import Tally
+from ..patterns.decoding import Layout, Reading
 from .metadata import AttentionMetadata
 from .prefill import Prefill
 from .spec import LayerSpec
 from .state import Patch
 
-PLACEHOLDER = (
-    0,
-    0,
-    0,
-    0,
-)  # The shape of the mask that the decoder is given. Transformers passes a 4-D mask on as it is.
+# The shape of the mask that the decoder is given. Transformers passes a 4-D mask on as it is.
+PLACEHOLDER = (0, 0, 0, 0)
 
 
 @dataclass
@@ -41,11 +38,14 @@ class Call:
     evicts: bool  # It is a first prompt, and past the budget of an evicting cache.
     before: Checkpoint = field(init=False)
     prefill: Prefill | None = None  # None in a decoding step that needs no chunks.
+    passing: "StepCache" = field(init=False)  # What the layers of a decoding step get as their cache.
+    layout: Layout | None = None  # What a sparse decoding step reads.
+    readings: dict[torch.device, Reading] = field(default_factory=dict)
+    is_plain_step: bool = False  # It decodes one token, and reads everything.
+    kernels: dict[tuple[Any, ...], str] = field(default_factory=dict)  # Such a step chooses them once for all layers.
     memos: "dict[int, LayerMemo]" = field(default_factory=dict)  # By layer, until its cache is finished.
     tally: Tally = field(default_factory=lambda: Tally(samples=True))
-    checksums: list[tuple[int, Tensor]] = field(
-        default_factory=list
-    )  # Layers' indices, and sums of their fp16 outputs.
+    checksums: list[tuple[int, Tensor]] = field(default_factory=list)  # Layers, and the sums of their fp16 outputs.
 
     @property
     def opens(self) -> bool:
@@ -60,7 +60,7 @@ CURRENT: ContextVar[Call | None] = ContextVar("minference_like_call", default=No
 
 
 def current(patch: Patch) -> Call | None:
-    call = CURRENT.get()
+    call = patch.traced or CURRENT.get()
     return call if call is not None and call.patch is patch else None
 
 
@@ -85,17 +85,17 @@ class Queries(NamedTuple):
 class StepCache:
     """The cache as a layer sees it in one step. Keys and values pass through, because attention stores them itself."""
 
-    def __init__(self, cache: Any, length: int) -> None:
-        self._cache, self._length = cache, length
+    def __init__(self, cache: Any, length: int | Tensor) -> None:
+        self._cache, self.length = cache, length
         self.given: tuple[Tensor, Tensor] | None = None
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.given = key_states, value_states
         return self.given
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
+    def get_seq_length(self, layer_idx: int = 0) -> int | Tensor:
         """Llama 4 counts its positions from here."""
-        return self._length
+        return self.length
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
@@ -110,12 +110,13 @@ class Step:
     rows: slice
     start: int
     stop: int
-    memo: LayerMemo
     until: int  # The column up to which the layer's cache should make room.
+    cache: StepCache
     attended: bool = False
 
-    def __post_init__(self) -> None:
-        self.cache = StepCache(self.call.cache, self.start)
+    @property
+    def memo(self) -> LayerMemo:
+        return self.call.memos.setdefault(self.layer.index, LayerMemo())
 
     @property
     def kv(self) -> CacheLayer:
@@ -169,7 +170,7 @@ class Step:
             raise UnsupportedModelError(
                 f"Layer {layer.index} does not attend through Transformers' AttentionInterface."
             )
-        if not isinstance(output, Tensor) or any(x is not None for x in rest):
+        if not isinstance(output, Tensor) or (rest and any(x is not None for x in rest)):
             raise UnsupportedModelError(f"Layer {layer.index} returns more than its hidden states.")
         if output.dtype == torch.float16:
             self.call.checksums.append((layer.index, output.sum(dtype=torch.float32)))

@@ -7,18 +7,18 @@ from torch import nn
 from transformers import LlamaModel
 
 CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
-_CACHE_NAMES = (CACHE, "past_key_values", "past_key_value", "layer_past", "cache_params")
+CACHE_NAMES = (CACHE, "past_key_values", "past_key_value", "layer_past", "cache_params")
 
 
 def cache_argument(module: nn.Module) -> str:
     """The name under which a module's forward takes the cache."""
     parameters = inspect.signature(type(module).forward).parameters
-    return next((name for name in _CACHE_NAMES if name in parameters), CACHE)
+    return next((name for name in CACHE_NAMES if name in parameters), CACHE)
 
 
 def find_cache(kwargs: dict[str, Any]) -> Any:
     """The cache among a call's keywords, under any of its names."""
-    for name in _CACHE_NAMES:
+    for name in CACHE_NAMES:
         if (cache := kwargs.get(name)) is not None:
             return cache
     return None
@@ -27,6 +27,6 @@ def find_cache(kwargs: dict[str, Any]) -> Any:
 def take_cache(kwargs: dict[str, Any]) -> Any:
     """Remove the cache from a call's keywords, under any of its names."""
     found = find_cache(kwargs)
-    for name in _CACHE_NAMES:
+    for name in CACHE_NAMES:
         kwargs.pop(name, None)
     return found

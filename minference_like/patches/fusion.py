@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..errors import NumericsError, warn
 from ..kernels import devices
 from ..memory import usage
-from .call import current
+from .call import CURRENT
 from .hooks import forward_hooks
 from .state import Patch
 
@@ -68,8 +68,8 @@ def _compare(original: Callable[[Tensor], Tensor], fused: Fused, module: nn.Modu
 def _forward(
     original: Callable[..., Any], patch: Patch, module: nn.Module, fused: Fused, *args: Any, **kwargs: Any
 ) -> Any:
-    call = current(patch)
-    if call is None or not call.is_prompt or kwargs or len(args) != 1:
+    call = patch.traced or CURRENT.get()
+    if call is None or not call.is_prompt or call.patch is not patch or kwargs or len(args) != 1:
         return original(*args, **kwargs)
     (x,) = args
     if fused is _rms_norm:

@@ -1,17 +1,26 @@
 """Wrappers around `generate`, which tell the cache how long it will run and which calls are decoding."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, StaticCache, StaticLayer
 
-from ..caches.state import CacheState, Generation, Transaction
+from ..caches.state import ATTRIBUTE, CacheState, Generation, Transaction
 from ..errors import InputError, UnsupportedCallError, warn
-from .adoption import adopt, new_cache
+from ..patterns.decoding import Verified
+from . import drafting
+from .adoption import adopt, new_cache, why_not_static
 from .changes import follow_changes
 from .compat import CACHE, find_cache
+from .replay import Replay
 from .state import Patch
+
+_IS_CUSTOM = ContextVar(
+    "minference_like_custom_generate", default=False
+)  # The caller's loop may do anything to a cache.
 
 
 def _repeats_cache(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -37,6 +46,7 @@ def generate(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: A
     cache, config, output = find_cache(kwargs), patch.spec.config, None
     depth = vars(config).get("num_hidden_layers")
     recorded = any(getattr(layer, "record_past", False) for layer in getattr(cache, "layers", ()))
+    token = _IS_CUSTOM.set(kwargs.get("custom_generate") is not None)
     try:
         with Transaction(cache):
             if isinstance(cache, Cache):
@@ -50,6 +60,7 @@ def generate(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: A
             CacheState.of(cache).stop_recording()
         raise
     finally:
+        _IS_CUSTOM.reset(token)
         for value in (cache, *(output.values() if isinstance(output, dict) else ())):
             if isinstance(value, Cache):
                 CacheState.of(value).generation = None
@@ -58,50 +69,94 @@ def generate(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: A
 def prepare_inputs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Prompt lookup and assisted decoding would feed the cached tokens a second time."""
     cache = kwargs.get(CACHE)
-    if kwargs.get("next_sequence_length", 0) is None and isinstance(cache, Cache):
-        state = CacheState.of(cache)
-        if state.generation and state.generation.repeats_cache and state.generation.prompt_length is None:
+    state = getattr(cache, ATTRIBUTE, None)
+    if state is not None and (generation := state.generation) is not None:
+        generation.ids = args[0] if args else kwargs.get("input_ids")
+        if kwargs.get("next_sequence_length", 0) is None and generation.repeats_cache and not generation.prompt_length:
             embeds = kwargs.get("inputs_embeds")
             kwargs["next_sequence_length"] = (args[0] if embeds is None else embeds).shape[1] - state.length
-    return original(*args, **kwargs)
+    inputs = original(*args, **kwargs)
+    if state is not None and state.capacity and state.generation and state.generation.prompt_length:
+        mask = inputs.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape[1] < state.capacity:  # All steps get one shape.
+            inputs["attention_mask"] = F.pad(mask, (0, state.capacity - mask.shape[1]), value=1)
+    return inputs
 
 
-def _take_implementation(config: Any) -> bool:
-    """Remove `cache_implementation` from the config. Returns whether it asks for offloading."""
-    name = config.cache_implementation
+def note_processors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A draft is more often right if it goes through the same logits processors."""
+    processors, state = (
+        original(*args, **kwargs),
+        getattr(find_cache(kwargs.get("model_kwargs") or {}), ATTRIBUTE, None),
+    )
+    if state is not None and state.generation and isinstance(state.generation.stepper, drafting.Drafter):
+        state.generation.stepper.note_processors(processors)
+    return processors
+
+
+def may_compile(original: Callable[..., Any], model_kwargs: dict[str, Any], config: Any) -> bool:
+    """A static cache's steps go through `torch.compile` if the caller says how. By default we record a CUDA graph.
+
+    Our layers do not call themselves compilable, because `generate` would then build the prompt's whole mask.
+    """
+    state = getattr(find_cache(model_kwargs), ATTRIBUTE, None)
+    if state is not None and state.capacity and config.compile_config is not None:
+        model_kwargs = {**model_kwargs, CACHE: Cache(layers=[StaticLayer(1)])}
+    return bool(original(model_kwargs, config))
+
+
+def _cache_for(patch: Patch, config: Any, length: int) -> Any:
+    """The cache that `cache_implementation` asks for. That is then taken out of the config."""
+    name, config.cache_implementation, spec = config.cache_implementation, None, patch.spec
     if name in ("quantized", "paged"):
         raise UnsupportedCallError(
             f"A patched model keeps its own cache, so it cannot use cache_implementation={name!r}. "
             "Pass cache_implementation=None; to quantise the cache, patch with kv='int8' or 'int4'."
         )
-    if name not in ("dynamic", "offloaded"):
-        warn(
-            f"Under cache_implementation={name!r}, a patched model gives the same tokens, but its cache still grows as "
-            "needed and its steps are not compiled. Pass cache_implementation=None."
-        )
-    config.cache_implementation = None
-    return bool(name.startswith("offloaded"))
+    capacity = 0 if name in ("dynamic", "offloaded") else max(length, getattr(config, "max_cache_len", None) or 0)
+    static = capacity and not why_not_static(spec, patch.options.policy)
+    cache = StaticCache(spec.config, capacity) if static else new_cache(spec)
+    CacheState.of(cache).offloads, CacheState.of(cache).capacity = name.startswith("offloaded"), capacity
+    return cache
+
+
+def _stepper(patch: Patch, state: CacheState, config: Any, mode: str) -> Any:
+    decoding = patch.options.decoding
+    if isinstance(decoding, Verified):
+        cause = "a static cache" if state.capacity else drafting.why_not_drafted(patch, config, mode)
+        if cause is None:
+            return drafting.Drafter(decoding, config)
+        if decoding.required:
+            raise drafting.refuse(cause)
+    by_default = config.compile_config is None and not (config.disable_compile or config.output_hidden_states)
+    return Replay() if state.capacity and by_default and mode not in ("assisted_generation", "custom") else None
 
 
 def prepare_cache(
-    original: Callable[..., Any], patch: Patch, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
-) -> Any:
-    """`config` is `generate`'s own copy of the generation config."""
+    original: Callable[..., Any], patch: Patch, config: Any, model_kwargs: dict[str, Any], mode: Any, batch: int,
+    length: int,
+) -> Any:  # fmt: skip
+    """`config` is `generate`'s own copy of the generation config, and `length` the most that the cache will hold."""
     if not patch.active:
-        return original(config, model_kwargs, *args, **kwargs)
+        return original(config, model_kwargs, mode, batch, length)
     follow_changes(patch)
-    offloads = config.cache_implementation and model_kwargs.get(CACHE) is None and _take_implementation(config)
+    asked = None
+    if config.cache_implementation and model_kwargs.get(CACHE) is None:
+        asked = _cache_for(patch, config, length)
     # Stock's chunked prefill is wrong for dynamic RoPE and would evict too early, so we do the chunking.
     chunk_tokens, config.prefill_chunk_size = config.prefill_chunk_size or 0, None
-    result = original(config, model_kwargs, *args, **kwargs)
-    if model_kwargs.get(CACHE) is None and config.use_cache:  # MiniMax leaves making its cache to the first call.
-        model_kwargs[CACHE] = new_cache(patch.spec)
+    result = original(config, model_kwargs, mode, batch, length)
+    if config.use_cache and (
+        asked is not None or model_kwargs.get(CACHE) is None
+    ):  # MiniMax leaves it to its first call.
+        model_kwargs[CACHE] = new_cache(patch.spec) if asked is None else asked
     if (cache := model_kwargs.get(CACHE)) is not None:
-        if offloads:
-            CacheState.of(cache).offloads = True
         state = adopt(cache, patch.spec, patch.options.policy)
+        state.settle()
         repeats_cache = bool(state.generation and state.generation.repeats_cache)
-        state.generation = Generation(config.max_new_tokens, chunk_tokens, repeats_cache)
+        stepper = _stepper(patch, state, config, "custom" if _IS_CUSTOM.get() else mode.value)
+        state.generation = Generation(config.max_new_tokens, chunk_tokens, repeats_cache, None, config.num_beams or 1)
+        state.generation.stepper = stepper
     elif chunk_tokens:
         warn("prefill_chunk_size has no effect with use_cache=False. Patch with chunk_size= instead.")
     return result

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ..caches.state import Transaction
+from ..caches.state import ATTRIBUTE, Transaction
 from ..errors import InputError, UnsupportedCallError
 from ..kernels.devices import is_fake
 from ..memory.placement import device_of
@@ -17,7 +17,7 @@ from .compat import find_cache
 from .inspection import names_used
 from .lazy_logits import LazyLogits
 from .state import Patch
-from .undo import by_keyword
+from .undo import by_name
 
 _LOGITS = 2**25  # Computed at once.
 _COLLECTED = "minference_like_outputs"  # A keyword that the model's forward passes on to the module below its head.
@@ -112,17 +112,45 @@ def collect(original: Callable[..., Any], module: nn.Module, *args: Any, **kwarg
 
 def project(original: Callable[..., Any], module: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Bring hidden states that were kept on the host to the head."""
-    if hidden.is_cpu and not next(module.parameters(), hidden).is_cpu:
+    weight = module._parameters.get("weight")
+    if hidden.is_cpu and not (next(module.parameters(), hidden) if weight is None else weight).is_cpu:
         hidden = hidden.to(device_of(module))
     return original(hidden, *args, **kwargs)
 
 
-def forward(original: Callable[..., Any], patch: Patch, *args: Any, **kwargs: Any) -> Any:
+def forward(original: Callable[..., Any], patch: Patch, names: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
     if not patch.active:
         return original(*args, **kwargs)
-    kwargs = by_keyword(original, args, kwargs)
-    with Transaction(find_cache(kwargs)):
+    kwargs = by_name(names, args, kwargs) if args else kwargs
+    cache, prompt = find_cache(kwargs), kwargs.get("input_ids")
+    prompt = kwargs.get("inputs_embeds") if prompt is None else prompt
+    is_step = isinstance(prompt, Tensor) and prompt.dim() > 1 and prompt.shape[1] == 1
+    if torch.compiler.is_compiling():
+        return _step(original, patch, kwargs) if is_step else _never_compiled(original, patch, cache, kwargs)
+    state = getattr(cache, ATTRIBUTE, None)
+    generation = state and state.generation
+    if generation and generation.stepper and generation.prompt_length:
+        return generation.stepper(original, patch, state, kwargs)
+    if not is_step:
+        return _transaction(original, patch, cache, kwargs)
+    with Transaction(cache):
+        return _step(original, patch, kwargs)
+
+
+def _step(original: Callable[..., Any], patch: Patch, kwargs: dict[str, Any]) -> Any:
+    if not torch.is_grad_enabled():
+        return original(**kwargs)
+    refusals.check_gradients(patch, kwargs)  # Here too, because they are off from here on.
+    with torch.no_grad():
+        return original(**kwargs)
+
+
+def _transaction(original: Callable[..., Any], patch: Patch, cache: Any, kwargs: dict[str, Any]) -> Any:
+    with Transaction(cache):
         return _forward(original, patch, kwargs)
+
+
+_never_compiled = torch.compiler.disable(_transaction, reason="only a decoding step on a static cache compiles")
 
 
 def _forward(original: Callable[..., Any], patch: Patch, kwargs: dict[str, Any]) -> Any:
@@ -133,7 +161,7 @@ def _forward(original: Callable[..., Any], patch: Patch, kwargs: dict[str, Any])
     spec = patch.spec
     eager = not spec.lazy_logits or spec.shards > 1 or refusals.asked_for("output_router_logits", kwargs, spec.config)
     eager |= labels is not None and "loss_function" not in names_used(model)  # It has a loss of its own.
-    if eager or tokens == 1 or not (isinstance(keep, int) and keep == 0):
+    if eager or not (isinstance(keep, int) and keep == 0):
         with torch.no_grad():
             return original(**kwargs)
     if labels is not None and labels.numel() != batch * tokens and kwargs.get("shift_labels") is None:

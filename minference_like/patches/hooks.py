@@ -12,3 +12,8 @@ def forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:
     tables = [torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks]
     tables += [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
     return [hook for table in tables for hook in table.values()]
+
+
+def foreign_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:
+    """Transformers leaves its own hooks in place. They do nothing unless hidden states are asked for."""
+    return [x for x in forward_hooks(modules) if not str(getattr(x, "__module__", "")).startswith("transformers.")]

@@ -8,6 +8,7 @@ from ..memory.placement import device_of
 from . import decoder, fusion, generation, head, latent, layers, tokenwise
 from .attention import ConfigView
 from .state import ATTRIBUTE, Patch
+from .undo import parameter_names
 
 
 def _move_table(patch: Patch, device: torch.device) -> None:
@@ -18,7 +19,7 @@ def _move_table(patch: Patch, device: torch.device) -> None:
 def install(patch: Patch) -> None:
     undo, spec = patch.undo, patch.wrapped
     undo.set(spec.decoder, ATTRIBUTE, patch)
-    undo.wrap(spec.entry, decoder.forward, patch)
+    undo.wrap(spec.entry, decoder.forward, patch, parameter_names(spec.entry))
     undo.wrap(spec.embedding, tokenwise.embed, patch)
     if spec.rotary is not None:
         undo.wrap(spec.rotary, tokenwise.rotate, patch)
@@ -36,11 +37,13 @@ def install(patch: Patch) -> None:
     if spec.head is not None:
         for module in spec.path[spec.path.index(spec.head) + 1 :]:
             undo.wrap(module, head.collect, module)
-        undo.wrap(spec.head, head.forward, patch)
+        undo.wrap(spec.head, head.forward, patch, parameter_names(spec.head))
     if spec.top.can_generate():
         undo.wrap(spec.top, generation.generate, patch, method="generate")
         undo.wrap(spec.top, generation.prepare_inputs, method="prepare_inputs_for_generation")
         undo.wrap(spec.top, generation.prepare_cache, patch, method="_prepare_cache_for_generation")
+        undo.wrap(spec.top, generation.note_processors, method="_get_logits_processor")
+        undo.wrap(spec.top, generation.may_compile, method="_valid_auto_compile_criteria")
     if spec.head is not None and spec.can_move_hidden:
         undo.wrap(spec.head.get_output_embeddings(), head.project, spec.head.get_output_embeddings())
     if patch.options.cpu_embedding:

@@ -19,6 +19,7 @@ from . import eviction
 from .call import Queries, Step, current
 from .rows import tally_of
 from .state import Patch
+from .static_step import StaticStep
 
 
 def keep_compressed(original: Callable[..., Any], patch: Patch, latent: Tensor, rotary: Tensor) -> Any:
@@ -26,7 +27,7 @@ def keep_compressed(original: Callable[..., Any], patch: Patch, latent: Tensor, 
     return original(latent, rotary) if current(patch) is None else (latent, rotary)
 
 
-def _up_projection(step: Step, like: Tensor) -> tuple[Tensor, Tensor]:
+def _up_projection(step: Step | StaticStep, like: Tensor) -> tuple[Tensor, Tensor]:
     """[heads, latent, width] for keys and for values. A call reads them off, as quantised layers hide weights."""
     module, kv = step.layer.attention, step.kv
     if kv.up_projection is None:
@@ -42,12 +43,12 @@ def _per_head(x: Tensor, matrices: Tensor) -> Tensor:
     return torch.einsum("bhti,hio->bhto", x, matrices)
 
 
-def absorb_query(step: Step, q: Tensor) -> Tensor:
+def absorb_query(step: Step | StaticStep, q: Tensor) -> Tensor:
     keys = _up_projection(step, q)[0]
     return torch.cat([_per_head(q[..., : keys.shape[2]], keys.mT), q[..., keys.shape[2] :]], -1)
 
 
-def project_output(step: Step, out: Tensor) -> Tensor:
+def project_output(step: Step | StaticStep, out: Tensor) -> Tensor:
     return _per_head(out, _up_projection(step, out)[1])
 
 

@@ -9,11 +9,12 @@ from torch import Tensor
 from ..caches import recurrent
 from ..kernels.masks import END
 from . import decode, eviction
-from .call import Call, LayerMemo, Step, current
-from .compat import take_cache
+from .call import CURRENT, Call, LayerMemo, Step, StepCache
+from .compat import CACHE_NAMES
 from .prefill import Prefill
 from .spec import LayerSpec
 from .state import Patch
+from .static_step import StaticCall, StaticStep
 
 
 def _axes(x: Tensor, batch: int, tokens: int) -> tuple[int | None, int | None]:
@@ -85,7 +86,8 @@ def _in_chunks(
         own, device = kwargs, part.device if prefill.hidden_on_host else None
         if part is not hidden:
             own = {name: _sliced(x, hidden.shape, rows, columns, device) for name, x in kwargs.items()}
-        result = Step(call, layer, rows, start, stop, memo, stop if slides else metadata.length).run(forward, part, own)
+        until, cache = stop if slides else metadata.length, StepCache(call.cache, start)
+        result = Step(call, layer, rows, start, stop, until, cache).run(forward, part, own)
         output, rest = (result[0], result[1:]) if isinstance(result, tuple) else (result, None)
         if call.is_prompt:
             if layer.stores_kv and rows.stop == metadata.batch and not slides:
@@ -104,13 +106,18 @@ def _in_chunks(
 
 
 def forward(original: Callable[..., Any], patch: Patch, index: int, *args: Any, **kwargs: Any) -> Any:
-    call = current(patch)
-    if call is None:
+    call = patch.traced or CURRENT.get()
+    if call is None or call.patch is not patch:
         return original(*args, **kwargs)
     layer = patch.spec.layers[index]
     kwargs.update(zip(layer.parameters, args, strict=False))
     hidden = kwargs.pop(layer.parameters[0])
-    take_cache(kwargs)
+    for name in CACHE_NAMES:
+        kwargs.pop(name, None)
+    if isinstance(call, StaticCall):
+        return original(
+            hidden, **{**kwargs, "attention_mask": StaticStep(call, layer), layer.cache_argument: call.passing}
+        )
     if patch.spec.dual_chunk is not None:
         kwargs["position_embeddings"] = patch.spec.dual_chunk.no_rotation(kwargs["position_embeddings"])
     if call.prefill is None and (result := decode.layer(original, call, layer, hidden, kwargs)) is not None:

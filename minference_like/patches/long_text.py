@@ -4,7 +4,7 @@ from typing import Any
 
 from .. import chat
 from ..errors import DoesNotFitError
-from .decoder import longest_prompt
+from .planning import longest_prompt
 from .state import Patch
 
 _SLICE = 2**16  # Characters that are encoded at a time.

@@ -53,9 +53,8 @@ def _is_random(spec: ModelSpec) -> bool:
     return any(isinstance(x, float | int) and x > 0 for x in rates) or spec.top.is_gradient_checkpointing
 
 
-def check_call(patch: Patch, kwargs: dict[str, Any]) -> None:
-    follow_changes(patch)
-    spec, config = patch.spec, patch.spec.config
+def check_gradients(patch: Patch, kwargs: dict[str, Any]) -> None:
+    spec = patch.spec
     if spec.decoder.training and (torch.is_grad_enabled() or _is_random(spec)):
         raise UnsupportedCallError(
             "The model is in training mode, and a patched model runs without gradients and without dropout. "
@@ -64,6 +63,13 @@ def check_call(patch: Patch, kwargs: dict[str, Any]) -> None:
     embeds = kwargs.get("inputs_embeds")
     if embeds is not None and embeds.requires_grad and embeds.is_leaf and torch.is_grad_enabled():
         raise UnsupportedCallError("A patched model has no gradients. Detach inputs_embeds, or unpatch the model.")
+
+
+def check_call(patch: Patch, kwargs: dict[str, Any]) -> None:
+    if not torch.compiler.is_compiling():
+        follow_changes(patch)
+    check_gradients(patch, kwargs)
+    config = patch.spec.config
     if asked_for("output_attentions", kwargs, config):
         raise UnsupportedCallError(
             "A patched model never builds attention matrices. Unpatch it for output_attentions=True."
@@ -74,6 +80,12 @@ def check_call(patch: Patch, kwargs: dict[str, Any]) -> None:
         raise UnsupportedCallError(
             f"A patched model does not honour {', '.join(foreign)}. Leave that out, or unpatch the model."
         )
+
+
+def cache_is_full(capacity: int) -> InputError:
+    return InputError(
+        f"The static cache has room for {capacity:,} tokens, and the call needs more. Raise max_cache_len."
+    )
 
 
 def _jumps(positions: Tensor | None, valid: Tensor | None) -> bool:
@@ -98,7 +110,10 @@ def check_run(call: Call, kwargs: dict[str, Any]) -> None:
             "Pass them as a padded batch, or unpatch the model."
         )
     evicts = call.evicts or (policy.evicts and any(layer.evicted_at for layer in layers))
-    drops = evicts or (policy.skims and call.keeps_cache)
+    if call.state.capacity and metadata.length > call.state.capacity:
+        raise cache_is_full(call.state.capacity)
+    sparse = call.patch.options.decoding.name == "sparse"
+    drops = evicts or ((policy.skims or sparse) and call.keeps_cache)
     if spec.dual_chunk is None and not drops:
         return
     if call.evicts and any(layer.record_past for layer in layers):
@@ -118,6 +133,8 @@ def check_run(call: Call, kwargs: dict[str, Any]) -> None:
     shifts = spec.dual_chunk is not None and metadata.length - min(metadata.starts) > spec.dual_chunk.period
     if drops and (slides or shifts):
         feature = "a sliding window shorter than the context" if slides else "Dual Chunk Attention past its first chunk"
+        if sparse:
+            raise UnsupportedCallError(f"decode='sparse' does not work with {feature}. Use decode='auto'.")
         raise UnsupportedCallError(
             f"kv={type(policy).__name__.lower()!r} does not work with {feature}. Use 'auto', 'int8' or 'int4'."
         )

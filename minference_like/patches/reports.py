@@ -19,6 +19,8 @@ class Report(Tabular):
     cache_host_bytes: int = 0
     work: float = 1.0  # The arithmetic of selection and attention, over that of dense attention.
     kept_mass: float = 1.0  # The share of their true attention that a sample of probe queries read.
+    decode_density: float = 1.0  # The share of cached tokens whose values the last decoding step read.
+    accepted: float | None = None  # The share of drafted tokens that verification kept. None if none were drafted.
 
     @property
     def cache(self) -> str:
@@ -42,5 +44,7 @@ class Report(Tabular):
                 ("peak memory", show_bytes(self.peak_bytes)),
                 ("cache on the device", show_bytes(self.cache_device_bytes)),
                 ("cache on the host", show_bytes(self.cache_host_bytes)),
+                *[("decode density", f"{self.decode_density:.3f}")] * (self.decode_density < 1),
+                *([] if self.accepted is None else [("drafts accepted", f"{self.accepted:.3f}")]),
             ]
         )

@@ -36,6 +36,11 @@ def context_window(config: Any) -> int | None:
     return stated
 
 
+def rope_types(spec: "ModelSpec") -> set[str]:
+    kinds = getattr(spec.rotary, "rope_type", "default")
+    return set(kinds.values()) if isinstance(kinds, dict) else {kinds}
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     """One decoder layer."""

@@ -10,6 +10,7 @@ from ..caches import Policy
 from ..memory.limits import Limits
 from ..memory.placement import Placer
 from ..patterns import Pattern
+from ..patterns.decoding import Automatic, Decoding
 from .reports import Report
 from .spec import ModelSpec
 from .undo import Undo
@@ -31,6 +32,7 @@ class Options:
     after_prompt: Callable[["Patch"], None] | None = None
     fuse: bool | None = None
     caps_scores: bool = True  # False only in a proof against a stock kernel that leaves the soft cap out.
+    decoding: Decoding = Automatic()
 
 
 @dataclass(eq=False)
@@ -42,6 +44,9 @@ class Patch:
     report: Report | None = None
     embedding_device: torch.device | None = None  # Where embeddings go, if their table was moved to the host.
     fused: dict[tuple[Any, ...], bool] = field(default_factory=dict)  # Whether each module passed its comparison.
+    decode_density: float = 1.0
+    accepted: float | None = None
+    traced: Any = None  # The call, while the compiler traces it.
 
     def __post_init__(self) -> None:
         self.wrapped = self.spec  # `spec` may describe only its first layers for a while.

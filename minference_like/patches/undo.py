@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from .model_ref import Method, ModelRef
@@ -53,9 +54,24 @@ class Undo:
             self._changes.pop()
 
 
+def parameter_names(module: nn.Module) -> tuple[str, ...]:
+    return tuple(inspect.signature(module.forward).parameters)
+
+
+def without_gradients(function: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    if not torch.is_grad_enabled():
+        return function(**kwargs)
+    with torch.no_grad():
+        return function(**kwargs)
+
+
 def by_keyword(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments, all by name."""
-    names = list(inspect.signature(method).parameters) if args else []
-    if twice := kwargs.keys() & names[: len(args)]:
-        raise TypeError(f"forward() got multiple values for argument {twice.pop()!r}")
+    return by_name(tuple(inspect.signature(method).parameters) if args else (), args, kwargs)
+
+
+def by_name(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    for name in names[: len(args)]:
+        if name in kwargs:
+            raise TypeError(f"forward() got multiple values for argument {name!r}")
     return {**dict(zip(names, args, strict=False)), **kwargs}

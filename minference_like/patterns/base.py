@@ -1,5 +1,6 @@
 """What a pattern is given, and what it gives back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.engine import Engine
 from ..kernels.masks import BLOCK, END, BlockList, cdiv, query_blocks
-from ..kernels.pieces import Source
+from ..kernels.pieces import Piece, Source
 
 BLOCK_SIZES = (32, 64, 128)
 
@@ -30,6 +31,8 @@ class Context:
     window: int = END  # The model's own sliding window. The kernels apply it to whatever a pattern lists.
     regions: int = 1  # Dual Chunk Attention shows the same queries this many regions of keys, which share any cap.
     sinks: Tensor | None = None  # [heads]: the scores of learnt sinks, which the caller adds to the softmax.
+    take: Callable[[Tensor], Piece] | None = None  # In decoding: `Gatherer.take` for these keys and values.
+    read: int | None = None  # A cache's `decode` may say here how many tokens each head read.
 
     @property
     def keys(self) -> int:

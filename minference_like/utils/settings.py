@@ -26,8 +26,10 @@ def check_number(name: str, value: object, least: float, most: float = float("in
 
 def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
     known = list(choices)
-    if not any(type(value) is type(choice) and value == choice for choice in known):
-        raise OptionError(f"{name}={value!r} is unknown. Choose from {', '.join(map(repr, known))}.")
+    for choice in known:
+        if type(value) is type(choice) and value == choice:
+            return
+    raise OptionError(f"{name}={value!r} is unknown. Choose from {', '.join(map(repr, known))}.")
 
 
 def option_names(kind: Any) -> list[str]:

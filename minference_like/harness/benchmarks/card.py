@@ -6,13 +6,14 @@ The checks that need a GPU are tests, in tests/test_gpu.py.
 import copy
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from ...caches import CACHES
 from ...kernels import devices, engine, selfcheck, triton_backend
 from ...kernels.engine import Engine
 from ...kernels.masks import Mask
@@ -27,7 +28,7 @@ from ...patches.compat import CACHE
 from ...patterns import Context
 from ...patterns.sparse import PRESETS, Sparse
 from ...utils.presets import preset_config
-from . import captured, speed
+from . import captured, decoding, speed
 from .speed import Record
 
 _TOY = dict(
@@ -89,10 +90,51 @@ class Card:
         if not self.small:
             yield from speed.attention(q, k, v, runs=3, flex=False, patterns={name: Sparse(name) for name in PRESETS})
 
-    def _prompts(self, shape: str, cases: list[tuple[int, dict[str, Any]]]) -> Iterator[Record]:
+    def packed(self) -> Iterator[Record]:
+        """One query over a quantised layer, beside the exact layer and a plain copy of it."""
+        tokens, shape = (128, (2, 1, 64)) if self.small else (2**20, (32, 8, 128))
+        q = speed.random_heads(1, shape, self.dtype, self.device)[0]
+        _, k, v = speed.random_heads(tokens, (1, *shape[1:]), self.dtype, self.device)
+        spare, mask = torch.empty_like(k), Mask(tokens - 1)
+        yield {"name": "copy", "gb_per_second": 2 * k.nbytes / self._often(lambda: spare.copy_(k)) / 1e9}
+        for name in ("auto", "int8", "fp8", "int4", "kivi") if self.has_triton else ():
+            policy = CACHES[name]()
+            piece = policy.store(Piece(k, v))
+            seconds = self._often(functools.partial(Engine().attend_piece, q, piece, 0.1, mask))
+            yield {
+                "name": name,
+                "seconds": seconds,
+                "gb_per_second": sum(x.nbytes for x in piece.tensors()) / seconds / 1e9,
+            }
+
+    def _often(self, work: Callable[[], object]) -> float:
+        """The time of one of many calls in a row, so that starting the first does not count."""
+        calls = 1 if self.small else 20
+        return devices.seconds(lambda: [work() for _ in range(calls)], self.device) / calls
+
+    def decoding(self) -> Iterator[Record]:
+        """Random keys and weights. They time a step truly, but say nothing of how many drafts real text accepts."""
+        config, model = self._model("llama-3-8b-1m")
+        short, long = (2100, 2200) if self.small else (2**17, 2**20)
+        beside_peers = [*decoding.PEERS, *(name for name in decoding.METHODS if name != "verified")]
+        for tokens, names in (
+            (short, beside_peers),
+            (long, ["dense", "sparse", "sparse-static", "verified", "int4-static"]),
+        ):
+            ids = torch.randint(config.vocab_size, (1, tokens + 1), device=self.device)
+            _, k, v = speed.random_heads(
+                tokens, (1, config.num_key_value_heads, config.head_dim), self.dtype, self.device
+            )
+            sizes = (3, 1) if self.small else (48, 1, 1.5)
+            yield from decoding.race(model, ids, lambda _, k=k, v=v: (k, v), names, *sizes)  # type: ignore[misc]
+
+    def _model(self, shape: str) -> tuple[Any, Any]:
         config = preset_config(shape, max_position_embeddings=2**21, **(_TOY if self.small else {}))
         with self.device:
-            model = AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
+            return config, AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
+
+    def _prompts(self, shape: str, cases: list[tuple[int, dict[str, Any]]]) -> Iterator[Record]:
+        config, model = self._model(shape)
         gpu = self.gpu or (key_of(torch.cuda.get_device_name(self.device)) if self.device.type == "cuda" else None)
         for tokens, options in cases:
             ids = torch.randint(config.vocab_size, (1, tokens), device=self.device)
@@ -140,5 +182,5 @@ class Card:
         yield from self._prompts("llama-3-8b-1m", [(long, sparse)])
 
 
-CHECKS = ("kernels", "split_keys", "large_offsets", "offloading", "logits")  # Tests of these names.
-STAGES = (*CHECKS, "captured", "tiles", "whole_model", "peers")
+CHECKS = ("kernels", "split_keys", "large_offsets", "offloading", "logits", "graphs")  # Tests of these names.
+STAGES = (*CHECKS, "captured", "tiles", "packed", "whole_model", "decoding", "peers")

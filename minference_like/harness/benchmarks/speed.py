@@ -134,7 +134,7 @@ def attention(
         yield {"benchmark": "attention", "tokens": q.shape[2], "name": name, **result}
 
 
-class _Clock:
+class Clock:
     """A streamer that notes when each token arrives. The first call is the prompt."""
 
     def __init__(self, device: torch.device) -> None:
@@ -167,7 +167,7 @@ def generation(model: Any, ids: Tensor, new_tokens: int, runs: int, methods: dic
 
     def generate(name: str) -> Work:
         def work() -> None:
-            warm, clock = bool(clocks[name]), _Clock(model.device)
+            warm, clock = bool(clocks[name]), Clock(model.device)
             prompt = (
                 ids if warm or ids.is_cuda else ids[:, :2048]
             )  # A CPU compiles nothing, so its warm-up can be short.

@@ -1,0 +1,108 @@
+"""Decoding after a long prompt, on a real model: what sparse steps lose, what drafts save, and speed beside stock."""
+
+import argparse
+import copy
+import json
+from pathlib import Path
+
+import torch
+
+import minference_like as ml
+from minference_like import chat, samples
+from minference_like.commands.flags import SMALL_MODEL
+from minference_like.harness.benchmarks import decoding, long_prompt
+from minference_like.harness.benchmarks.speed import line
+from minference_like.harness.benchmarks.traffic import bus_bytes
+from minference_like.loading import load_stock
+from minference_like.patches.compat import CACHE
+from minference_like.utils.reading import read_text
+from minference_like.utils.units import parse_tokens
+
+BUILT_IN = {"reference": samples.prose, "code": samples.code}
+QUESTIONS = ("Summarise the text above in detail.", "Write a short story that draws on the text above.")
+
+
+def read(model, ids):
+    return ml.patch(model)(ids.to(model.device), logits_to_keep=1)[CACHE]
+
+
+def quality(model, tokenizer, text, arguments):
+    """The prose and the repeated codes of `long_prompt`, each token of them read by a sparse step."""
+    prompt = long_prompt.build(tokenizer, text, arguments.tokens)
+    start, ids = prompt.prose.start - 1, prompt.ids.to(model.device)
+    cache, rest = read(model, ids[:, :start]), ids[:, start : prompt.codes[-1].stop]
+    prompt = long_prompt.Prompt(ids[:, : prompt.codes[-1].stop].cpu(), prompt.prose, prompt.codes)
+    dense = long_prompt.read(prompt, model(rest, **{CACHE: copy.deepcopy(cache)}).logits[0].clone())
+    for share in arguments.shares:
+        ml.patch(model, decode="sparse", decode_kwargs={"share": share})
+        own = copy.deepcopy(cache)
+        found = long_prompt.read(prompt, torch.cat([model(x, **{CACHE: own}).logits[0] for x in rest.split(1, 1)]))
+        agreement = float((found.prose.argmax(1) == dense.prose.argmax(1)).float().mean())
+        figures = {
+            "density": ml.report(model).decode_density,
+            "agreement": agreement,
+            "dense_found": int(dense.found.sum()),
+        }
+        yield {"share": share, **figures, **long_prompt.compare(found, dense)._asdict()}
+
+
+def drafts(model, tokenizer, text, arguments):
+    """With the whole cache on the host. The bytes include the keys that the first draft reads to make their copy."""
+    context, turn = chat.OpenTurn.of(
+        tokenizer, tokenizer.decode(chat.encode(tokenizer, text)[: arguments.tokens - 400])
+    )
+    cache, on_host = read(model, torch.tensor([context])), dict(kv="offload", kv_kwargs={"host_attention": False})
+    for question, sampling in zip(QUESTIONS, ({}, {"temperature": 0.7, "top_p": 0.9}), strict=True):
+        ids, results = torch.tensor([context + turn.rest(tokenizer, question)], device=model.device), {}
+        for name in ("dense", "verified"):
+            own = copy.deepcopy(cache)
+            ml.patch(model, decode=name, **on_host)(ids[:, len(context) : -1], logits_to_keep=1, **{CACHE: own})
+            lengths = dict(max_new_tokens=arguments.new_tokens, min_new_tokens=arguments.new_tokens)
+            torch.manual_seed(0)
+            with bus_bytes() as counts:
+                out = model.generate(ids, do_sample=bool(sampling), **sampling, **lengths, **{CACHE: own})
+            results[name] = out[0, ids.shape[1] :], counts.total()
+        (expected, dense), (tokens, verified) = results.values()
+        yield {
+            "sampled": bool(sampling),
+            "same_tokens": tokens.equal(expected),
+            "accepted": ml.report(model).accepted,
+            "times_fewer_bytes": dense / verified,
+            "distinct_4_grams": len(tokens.unfold(0, 4, 1).unique(dim=0)) / (len(tokens) - 3),
+        }
+
+
+def speed(model, tokenizer, text, arguments):
+    ids = torch.tensor([chat.encode(tokenizer, text)[: arguments.tokens - 200]], device=model.device)
+    layers = [(layer.keys, layer.values) for layer in read(model, ids[:, :-1]).layers]
+    names = [*decoding.PEERS, *(name for name in decoding.METHODS if ids.is_cuda or not name.endswith("-static"))]
+    yield from decoding.race(ml.unpatch(model), ids, layers.__getitem__, names, min(arguments.new_tokens, 32), runs=3)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=("quality", "drafts", "speed"))
+    parser.add_argument("texts", nargs="+", help=f"text files, or {' or '.join(BUILT_IN)}")
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--tokens", type=parse_tokens, default=8192)
+    parser.add_argument("--shares", nargs="+", type=float, default=[0.02], help="for quality")
+    parser.add_argument("--new-tokens", type=int, default=192, help="for drafts and speed")
+    parser.add_argument("--out", type=Path, default=Path("results/decoding.jsonl"))
+    arguments = parser.parse_args()
+    try:
+        texts = {name: BUILT_IN[name]() if name in BUILT_IN else read_text(name) for name in arguments.texts}
+        model, tokenizer = load_stock(arguments.model)
+        arguments.out.parent.mkdir(parents=True, exist_ok=True)
+        for name, text in texts.items():
+            for figures in globals()[arguments.measure](model, tokenizer, text, arguments):
+                record = {"version": 1, "measure": arguments.measure, "model": arguments.model, "text": name}
+                record |= {"device": str(model.device), "tokens": arguments.tokens, **figures}
+                print(line(record), flush=True)
+                with arguments.out.open("a") as file:
+                    print(json.dumps(record), file=file)
+    except ml.MinferenceError as error:
+        parser.exit(1, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

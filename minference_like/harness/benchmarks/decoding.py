@@ -1,0 +1,110 @@
+"""Timing decoding beside the stock model's caches. Every cache is filled with the same keys and values, unread."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, QuantizedCache, StaticCache
+
+from ...kernels import devices
+from ...memory import usage
+from ...memory.fit import Job
+from ...patches import planning
+from ...patches.adoption import adopt
+from ...patches.api import find_patch, patch, report
+from ...patches.compat import CACHE
+from ...patches.install import remove
+from .speed import Clock, Record
+
+Layers = Callable[[int], tuple[Tensor, Tensor]]  # A layer's keys and values, by its index.
+
+PEERS: dict[str, Callable[[Any], Any]] = {
+    "stock": lambda config: DynamicCache(config=config),
+    "stock-offloaded": lambda config: DynamicCache(config=config, offloading=True),
+    "stock-int4": lambda config: QuantizedCache("hqq", config, nbits=4, axis_key=1, axis_value=1),
+}
+METHODS: dict[str, dict[str, Any]] = {  # Options of `patch`. A name that ends in "-static" gets a static cache.
+    "dense": {"decode": "dense"},
+    "dense-static": {"decode": "dense"},
+    "int8": {"kv": "int8", "decode": "dense"},
+    "fp8": {"kv": "fp8", "decode": "dense"},
+    "int4": {"kv": "int4", "decode": "dense"},
+    "int4-static": {"kv": "int4", "decode": "dense"},
+    "sparse": {"decode": "sparse"},
+    "sparse-static": {"decode": "sparse"},
+    "offload": {"kv": "offload", "decode": "dense"},
+    "offload-sparse": {"kv": "offload", "decode": "sparse"},
+    "offload-sparse-static": {"kv": "offload", "decode": "sparse"},
+    "offload-verified": {"kv": "offload", "decode": "verified"},
+    "verified": {"decode": "verified"},
+}
+
+
+def fill(model: Any, cache: Any, layers: Layers, tokens: int) -> Any:
+    """As a prompt of that length would have left it."""
+    if (found := find_patch(model)) is None:
+        for index in range(model.config.num_hidden_layers):
+            cache.update(*layers(index), index)
+        return cache
+    state = adopt(cache, found.spec, found.options.policy)
+    planning.arrange(found, state, Job(tokens), is_prompt=True)
+    for index, layer in state.attention.items():
+        layer.store.write(layer.as_piece(*layers(index), 0), 0, 1, tokens)
+        layer.store.end_prompt()
+    return cache
+
+
+def _turns(model: Any, cache: Any, ids: Tensor, new_tokens: int, runs: int, seconds: float) -> Record:
+    """The first turn warms up: it compiles, moves layers and makes the copy of the keys."""
+    times = []
+    for _ in range(runs + 1):
+        clock, began = Clock(model.device), time.perf_counter()
+        settings = dict(max_new_tokens=new_tokens, min_new_tokens=new_tokens, max_time=seconds, do_sample=False)
+        ids = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **settings, **{CACHE: cache})
+        times.append(((clock.times[-1] - clock.times[0]) / (len(clock.times) - 1), time.perf_counter() - began))
+    return {"warm_up_seconds": times[0][1], "token_seconds": statistics.median(each for each, _ in times[1:])}
+
+
+def race(
+    model: Any, ids: Tensor, layers: Layers, names: list[str], new_tokens: int = 48, runs: int = 2, seconds: float = 60,
+    methods: Mapping[str, dict[str, Any]] = METHODS,
+) -> Iterator[Record]:  # fmt: skip
+    """`layers` holds all but the last of `ids`. A turn ends after `new_tokens`, or once it has taken `seconds`.
+
+    `speed_up` is over the first name. The model is left unpatched, with its pinned memory kept for the next call.
+    """
+    tokens, first = ids.shape[1] - 1, None
+    for name in names:
+        record: Record = {"benchmark": "decoding", "tokens": tokens, "name": name}
+        try:
+            if name in PEERS:
+                cache = PEERS[name](model.config)
+            else:
+                patch(model, progress=False, **methods[name])
+                room = ids.shape[1] + (runs + 1) * new_tokens
+                cache = StaticCache(model.config, room) if name.endswith("-static") else DynamicCache()
+            with torch.no_grad():
+                record |= _turns(model, fill(model, cache, layers, tokens), ids, new_tokens, runs, seconds)
+        except Exception as error:  # One that cannot run here must not end the comparison.
+            record["peer_unavailable" if name in PEERS else "error"] = f"{type(error).__name__}: {str(error)[:300]}"
+        else:
+            first = first or record["token_seconds"]
+            record["speed_up"] = first / record["token_seconds"]
+            if name not in PEERS:
+                on_host = sum(layer.store.held_bytes(on_host=True) for layer in cache.layers)
+                record |= {
+                    "host_bytes": on_host,
+                    "density": report(model).decode_density,
+                    "accepted": report(model).accepted,
+                }
+        if (found := find_patch(model)) is not None:
+            remove(found)
+        cache = None
+        gc.collect()
+        usage.release(model.device)
+        devices.synchronize(model.device)
+        yield record

@@ -1,0 +1,215 @@
+"""Verified decoding. Sparse steps draft some tokens, and one dense pass computes the exact logits that follow each.
+
+Transformers' own loop still asks for one token's logits at a time, and chooses every token itself. While it chooses
+what was drafted, the next logits are at hand. So processors, stopping criteria, streamers and the random numbers of
+sampling see what they see under dense decoding. Transformers' assisted generation would show them several tokens at
+once, and calls the processors on tokens that it then rejects.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from ..caches.state import CacheState
+from ..errors import UnsupportedCallError
+from ..memory.fit import DECODE_AHEAD
+from ..patterns.decoding import Layout, Verified
+from . import planning
+from .spec import rope_types
+from .state import Patch
+
+# A draft is only a guess, so it goes through those processors that remember nothing from call to call.
+_STATELESS = tuple(
+    getattr(transformers, name)
+    for name in (
+        "TemperatureLogitsWarper", "TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper", "TypicalLogitsWarper",
+        "EpsilonLogitsWarper", "EtaLogitsWarper", "RepetitionPenaltyLogitsProcessor", "NoRepeatNGramLogitsProcessor",
+        "MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor", "SuppressTokensLogitsProcessor",
+        "SequenceBiasLogitsProcessor", "NoBadWordsLogitsProcessor",
+    )
+)  # fmt: skip
+_LENGTHENED = ("input_ids", "position_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_LEAST_COST = 0.01  # Of a sparse step, over a dense one, beside the share of the cache that it reads.
+_MEMORY = 0.8  # The weight that earlier drafts keep in the estimate of acceptance, after each new one.
+
+
+def why_not_drafted(patch: Patch, config: Any, mode: str) -> str | None:
+    """For a call of `generate`, from its config."""
+    spec, policy = patch.spec, patch.options.policy
+    causes = {
+        "beams, an assistant, prompt lookup or a custom loop": mode not in ("greedy_search", "sample")
+        or config.is_assistant,
+        "output_hidden_states": config.output_hidden_states,
+        "recurrent layers, whose state cannot go back to the middle of a draft": any(x.recurrent for x in spec.layers),
+        "dynamic RoPE, under which one pass over many tokens differs from steps": "dynamic" in rope_types(spec),
+        "Dual Chunk Attention": spec.dual_chunk is not None,
+        "tensor parallelism": spec.shards > 1,
+        "a model whose forward does not take logits_to_keep": spec.head is not spec.top,
+        "a cache that evicts or skims": policy.evicts or policy.skims,
+    }
+    return next((cause for cause, applies in causes.items() if applies), None)
+
+
+def refuse(cause: str) -> UnsupportedCallError:
+    return UnsupportedCallError(
+        f"decode='verified' does not work with {cause}. Patch with decode='auto', which takes dense steps then."
+    )
+
+
+def best_length(acceptance: float, cost: float, most: int) -> int:
+    """The draft that gives the most tokens for its cost, if each of its steps costs that share of a dense pass."""
+    return max(range(1, most + 1), key=lambda n: (1 - acceptance ** (n + 1)) / (1 + n * cost))
+
+
+def _advanced(kwargs: dict[str, Any], tokens: Tensor, first: int) -> dict[str, Any]:
+    """The arguments of a step, for `tokens` that begin `first` columns later."""
+    count, changed = tokens.shape[1], {"input_ids": tokens, "logits_to_keep": tokens.shape[1]}
+    if (positions := kwargs.get("position_ids")) is not None:
+        changed["position_ids"] = positions + torch.arange(first, first + count, device=positions.device)
+    if (mask := kwargs.get("attention_mask")) is not None:
+        changed["attention_mask"] = F.pad(mask, (0, first + count - 1), value=1)
+    for name in _LENGTHENED[3:]:
+        if (types := kwargs.get(name)) is not None:
+            changed[name] = types[:, -1:].expand(-1, count)
+    return {**kwargs, **changed}
+
+
+class Drafter:
+    """It stands in for the model's forward in one call of `generate`."""
+
+    def __init__(self, options: Verified, config: Any) -> None:
+        self.options, self.samples = options, bool(config.do_sample)
+        ends, self.pad = config._eos_token_tensor, config._pad_token_tensor
+        self.ends = [] if ends is None else ends.tolist()
+        self.processors: list[Any] = []
+        self.pays, self.next_look = options.required, 0
+        self.hits, self.misses = 9.0, 1.0  # A guess at acceptance, which the first drafts outweigh.
+        self.drafted = self.kept = 0
+        self.expected: list[list[int]] = []  # The drafted tokens that the loop has not reached, for all rows.
+        self.ready: list[Any] = []  # The model's output after each of them.
+        self.marks: list[tuple[int, object]] = []
+
+    def note_processors(self, processors: list[Any]) -> None:
+        self.processors = [processor for processor in processors if type(processor) in _STATELESS]
+
+    def __call__(self, forward: Callable[..., Any], patch: Patch, state: CacheState, kwargs: dict[str, Any]) -> Any:
+        stores = [layer.store for layer in state.attention.values()]
+        if self.expected and self.marks == [(x.length, x.tail and id(x.tail)) for x in stores]:
+            if kwargs["input_ids"][:, 0].tolist() == self.expected.pop(0):
+                self.hits, self.kept = self.hits + 1, self.kept + 1
+                return self._next(patch, stores, self.ready.pop(0), state.length + 1)
+            self.misses += 1
+        self.expected, self.ready, start = [], [], state.length
+        if (layout := self._layout(patch, state, kwargs)) is None:
+            return forward(**kwargs)
+        recording = {layer: layer.record_past for layer in state.attention.values()}
+        try:
+            tokens = self._draft(forward, patch, state, kwargs, layout)
+            state.drafting, density = None, patch.decode_density
+            for layer in recording:
+                layer.truncate(start)
+            output = forward(**_advanced(kwargs, tokens, 0))
+        finally:
+            state.drafting = None
+            for layer, was in recording.items():
+                layer.record_past = was
+        patch.decode_density, self.drafted = density, self.drafted + tokens.shape[1] - 1
+        first, *rest = (type(output)(**{**output, "logits": x}) for x in output.logits.split(1, 1))
+        if all(x.tail is not None and x.tail.start <= start for x in stores):
+            self.expected, self.ready = tokens[:, 1:].T.tolist(), rest
+        else:  # Memory ran short, and layers left for the host with the draft in them.
+            for layer in recording:
+                layer.truncate(start + 1)
+        return self._next(patch, stores, first, start + 1)
+
+    def _next(self, patch: Patch, stores: list[Any], output: Any, length: int) -> Any:
+        """The cache ends at the token that was asked for, so it is right whenever the loop stops."""
+        for store in stores:
+            if store.length != length:
+                store.seek(length)
+        self.marks = [(x.length, x.tail and id(x.tail)) for x in stores]
+        patch.accepted = self.kept / self.drafted if self.drafted else None
+        return output
+
+    def _layout(self, patch: Patch, state: CacheState, kwargs: dict[str, Any]) -> Layout | None:
+        """What a draft would read, or None if this token takes a dense step."""
+        ids, mask, generation, length = (
+            kwargs.get("input_ids"),
+            kwargs.get("attention_mask"),
+            state.generation,
+            state.length,
+        )
+        others = [name for name, x in kwargs.items() if isinstance(x, Tensor) and name not in _LENGTHENED]
+        if others or ids is None or ids.shape[1] != 1 or (mask is not None and mask.dim() != 2):
+            if self.options.required:
+                raise refuse(f"this model's {(others or ['inputs'])[0]}")
+            return None
+        if not self.options.required and length >= self.next_look:
+            self.next_look = length + DECODE_AHEAD
+            self.pays = planning.drafting_pays(patch, state, len(ids), self.options.share)
+        assert generation is not None
+        if not self.pays or self._most(patch, state) < 1:
+            return None
+        starts = [0] * len(ids) if mask is None else mask.bool().int().argmax(1).tolist()
+        layout = self.options.layout(starts, length + 1, patch.options.dense_below)
+        slides = any(
+            patch.spec.layers[index].window <= length + self.options.max_draft for index in patch.spec.lossy_layers
+        )
+        return layout if layout.skipped and not slides else None
+
+    def _most(self, patch: Patch, state: CacheState) -> int:
+        """The longest draft of any use. The token that is being read has yet to enter the cache."""
+        assert state.generation is not None
+        to_come, most = state.generation.tokens_to_come(state.length + 1), self.options.max_draft
+        if "longrope" in rope_types(patch.spec) and state.length <= planning.longrope_switch(patch.spec) + most:
+            return 0  # One pass would give all of its tokens the frequencies of the last.
+        return most if to_come is None else min(most, to_come - 1)
+
+    def _draft(
+        self, forward: Callable[..., Any], patch: Patch, state: CacheState, kwargs: dict[str, Any], layout: Layout
+    ) -> Tensor:
+        """The token that is being read, and the guesses at those after it."""
+        assert state.generation is not None and state.generation.ids is not None
+        start, tokens, ids = state.length, kwargs["input_ids"], state.generation.ids
+        self.hits, self.misses = _MEMORY * self.hits + 0.1, _MEMORY * self.misses + 0.01
+        acceptance, cost = self.hits / (self.hits + self.misses), layout.density(start + 1) + _LEAST_COST
+        count, generator = best_length(acceptance, cost, self._most(patch, state)), self._generator(ids.device)
+        ended = self._has_ended(tokens, None)
+        state.drafting = layout
+        while tokens.shape[1] <= count and not (tokens.shape[1] > 1 and all(ended)):
+            logits = forward(**_advanced(kwargs, tokens[:, -1:], tokens.shape[1] - 1)).logits
+            if tokens.shape[1] == 1:  # A draft stays within the tails, so no token of it is rounded or sent away.
+                for layer in state.attention.values():
+                    layer.record_past, count = True, min(count, layer.store.tail.stop - start - 1)  # type: ignore[union-attr]
+                if not count:
+                    break
+            scores = logits[:, -1].to(ids.device, torch.float32, copy=True)
+            for processor in self.processors:
+                scores = processor(ids, scores)
+            token = (
+                scores.argmax(-1, keepdim=True)
+                if generator is None
+                else torch.multinomial(scores.softmax(-1), 1, generator=generator)
+            )
+            if any(ended) and self.pad is not None:  # The loop pads a row that has ended.
+                token[torch.tensor(ended, device=token.device)] = self.pad.to(token.device)
+            ids, tokens = torch.cat([ids, token], 1), torch.cat([tokens, token.to(tokens.device)], 1)
+            ended = self._has_ended(token, ended)
+        return tokens
+
+    def _has_ended(self, tokens: Tensor, earlier: list[bool] | None) -> list[bool]:
+        if not self.ends or (earlier is None and len(tokens) == 1):
+            return [False] * len(tokens)
+        marks = self.ends if earlier is not None or self.pad is None else [*self.ends, *self.pad.flatten().tolist()]
+        return [token in marks or bool(earlier and earlier[row]) for row, token in enumerate(tokens[:, 0].tolist())]
+
+    def _generator(self, device: torch.device) -> torch.Generator | None:
+        """A copy of the loop's random state. With the same numbers, like distributions mostly give the same token."""
+        if not self.samples:
+            return None
+        state = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        return torch.Generator(device).set_state(state)

@@ -1,0 +1,145 @@
+"""The options of `decode`, and which tokens a sparse decoding step reads."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels import devices, votes
+from ..kernels.engine import Engine
+from ..kernels.gather import Gatherer
+from ..kernels.masks import Mask
+from ..kernels.merge import Partial, merge
+from ..kernels.votes import GROUP, RoughKeys
+from ..utils.settings import check_int, check_number
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Every step reads the whole cache."""
+
+    name: ClassVar[str] = "dense"
+    required: ClassVar[bool] = False  # It makes sparse steps whether or not they pay.
+
+
+@dataclass(frozen=True)
+class SparseSteps(Decoding):
+    """A step reads the first `n_init` tokens, at least the latest `n_local`, and the best `share` of the rest."""
+
+    share: float = 0.02
+    n_init: int = 4
+    n_local: int = 64
+
+    name: ClassVar[str] = "sparse"
+    required: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_number("share", self.share, 0, 1)
+        check_int("n_init", self.n_init, 0, 2**20)
+        check_int("n_local", self.n_local, 1, 2**20)
+
+    def layout(self, starts: list[int], length: int, dense_below: int) -> "Layout":
+        """For rows whose tokens lie from `starts` to `length`. No row's layout depends on the others."""
+        firsts = tuple(start + int(self.n_init) for start in starts)
+        groups = tuple(max(0, length - int(self.n_local) - first) // GROUP for first in firsts)
+        shares = (self.share if length - start >= dense_below else 1 for start in starts)
+        chosen = tuple(math.ceil(share * GROUP * count) for share, count in zip(shares, groups, strict=True))
+        return Layout(int(self.n_init), firsts, groups, chosen)
+
+
+@dataclass(frozen=True)
+class Verified(SparseSteps):
+    """Sparse steps draft up to `max_draft` tokens, and one pass over the whole cache checks them."""
+
+    max_draft: int = 32
+
+    name: ClassVar[str] = "verified"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("max_draft", self.max_draft, 1, 1024)
+
+
+@dataclass(frozen=True)
+class Automatic(Verified):
+    """Verified where enough of the cache is on the host for that to pay, and dense elsewhere."""
+
+    name: ClassVar[str] = "auto"
+    required: ClassVar[bool] = False
+
+
+DECODINGS: dict[str, type[Decoding]] = {kind.name: kind for kind in (Automatic, Decoding, SparseSteps, Verified)}
+
+
+class Layout(NamedTuple):
+    """For each row, the tokens that are ranked: `groups` groups from column `firsts` on, of which `chosen` are read.
+
+    The `n_init` tokens before them, and all tokens after them, are read anyway.
+    """
+
+    n_init: int
+    firsts: tuple[int, ...]
+    groups: tuple[int, ...]
+    chosen: tuple[int, ...]
+
+    @property
+    def skipped(self) -> int:
+        """The tokens that a step does not read, over all rows."""
+        return GROUP * sum(self.groups) - sum(self.chosen)
+
+    def density(self, length: int) -> float:
+        return 1 - self.skipped / sum(length - first + self.n_init for first in self.firsts)
+
+
+class Reading(NamedTuple):
+    """One step's `Columns`."""
+
+    columns: "Columns"
+    near: Tensor  # [batch, tokens], and -1 where there is none.
+    is_near: Tensor
+    is_ranked: Tensor
+    padded: bool
+
+
+class Columns:
+    """A layout as tensors on one device, for steps up to a length of `until`."""
+
+    def __init__(self, layout: Layout, until: int, device: torch.device) -> None:
+        self.layout, self.until, self.most = layout, until, max(layout.chosen)
+        self.uneven = len(set(layout.firsts)) > 1
+        numbers = devices.send([layout.firsts, layout.groups, layout.chosen], device)
+        self.first, groups, chosen = numbers[..., None].unbind()
+        latest = until - min(first + GROUP * count for first, count in zip(layout.firsts, layout.groups, strict=True))
+        places = torch.arange(-layout.n_init, max(latest, 0), device=device)
+        self.near = self.first + places + (places >= 0) * GROUP * groups
+        self.is_ranked = torch.arange(GROUP * max(layout.groups), device=device) < GROUP * groups
+        self.is_chosen = torch.arange(self.most, device=device) < chosen
+
+    def at(self, position: int | Tensor, valid: Tensor | None) -> Reading:
+        """For the query in that column. `valid` is False on padding."""
+        is_near, is_ranked = self.near <= position, self.is_ranked
+        if valid is not None:
+            ranked, last = self.first + torch.arange(is_ranked.shape[1], device=valid.device), valid.shape[1] - 1
+            is_near = is_near & valid.gather(1, self.near.clamp(max=last))
+            is_ranked = is_ranked & valid.gather(1, ranked.clamp(max=last))
+        return Reading(self, self.near.where(is_near, -1), is_near, is_ranked, valid is not None or self.uneven)
+
+
+def attend(
+    q: Tensor, scale: float, sinks: Tensor | None, engine: Engine, reading: Reading, rough: RoughKeys, tokens: Gatherer
+) -> Partial:
+    """A sparse step for one query of each row. On the Triton back end, nothing in it waits for the host."""
+    kv_heads, columns = rough.codes.shape[1], reading.columns
+    near = tokens.take(reading.near[:, None].expand(-1, kv_heads, -1))
+    out, lse = engine.attend_piece(q, near, scale, Mask(near.stop, valid=reading.is_near))
+    if not columns.most:
+        return out, lse
+    known = lse if sinks is None else torch.logaddexp(lse, sinks[:, None].to(lse.dtype))
+    shares = votes.voter(q, kv_heads, engine)(q, rough, reading.is_ranked, known, scale, engine.softcap)
+    best = shares.topk(columns.most, sorted=reading.padded)
+    chosen = tokens.take(best.indices + columns.first[:, None])
+    # In order of rank, a row's real tokens come first under all of its heads alike.
+    valid = (best.values[:, 0] >= 0) & columns.is_chosen if reading.padded else None
+    return merge([(out, lse), engine.attend_piece(q, chosen, scale, Mask(columns.most, valid=valid))])
