@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from .harness.runner import evaluate as evaluate
     from .loading import load as load
     from .memory.cost import prefill_time as prefill_time
+    from .memory.decode_cost import decode_time as decode_time
     from .memory.planner import plan as plan
     from .patches.api import patch as patch
     from .patches.api import report as report
@@ -49,6 +50,7 @@ _MODULES = {
     "document": ["Document"],
     "memory.planner": ["plan"],
     "memory.cost": ["prefill_time"],
+    "memory.decode_cost": ["decode_time"],
     "compat.legacy": ["register_legacy_models"],
     "compat.dropin.config": ["MInferenceConfig"],
     "compat.dropin.kernels": ["block_sparse_attention", "streaming_forward", "vertical_slash_sparse_attention"],

@@ -152,7 +152,9 @@ def decoding_launches(arch, keys):
         return packed_backend.attention_launch(q, piece, scale, mask)
 
     def gather(**kind):
-        return Gatherer(Source([problem(**kind)[1]]), CPU, True).launch(torch.zeros(2, 2, keys // 50, dtype=torch.long))
+        gatherer = Gatherer(Source([replace(problem(**kind)[1], on_host=True)]), CPU, True)
+        gatherer.make_room_to_keep(keys // 50)
+        return gatherer.launch(torch.zeros(2, 2, keys // 50, dtype=torch.long))
 
     q, piece, *_ = problem()
     copy, valid = votes.RoughKeys.of(piece.keys[:, :, : keys // 64 * 64]), torch.ones(2, 8192, dtype=torch.bool)

@@ -11,7 +11,7 @@ from support import ROOT, needs_triton
 from minference_like.kernels.tiles import SHARED_BYTES
 
 LIMITS = {**SHARED_BYTES, "sm_100": 227 * 1024, "sm_120": 99 * 1024}
-WITHOUT_PRODUCTS = ("sample", "normalise", "rank", "choose", "write-fp8", "merge")
+WITHOUT_PRODUCTS = ("sample", "normalise", "rank", "choose", "write-fp8", "merge", "vote", "gather", "gather-int4")
 
 
 def check_loops(kernels):
@@ -25,6 +25,16 @@ def check_loops(kernels):
     assert "STS" not in whole and whole.count("LDG") == 1, "only the list is read through registers"
     assert "LDG" not in kernels["score"]["machine_loops"][0]
     assert kernels["score"]["source_loops"][0].count("ttg.async_copy_global_to_local") == 1, "it loads keys alone"
+
+
+def check_decoding(kernels):
+    """Instructions are counted over all warps, for 32 keys."""
+    general, packed = (kernels[name] for name in ("int4-decode 0", "packed-int4"))
+    slow, fast = (facts["warps"] * len(facts["machine_loops"][0]) for facts in (general, packed))
+    assert fast < slow / 3
+    for name in ("packed-int4", "packed-int8", "packed-e4m3", "copy-score"):
+        assert not {"I2F", "I2FP"} & set(kernels[name]["machine_loops"][0]), f"{name} converts its codes"
+    assert kernels["gather"]["wide_loads"], "the bus needs loads of 16 bytes"
 
 
 def check_hopper(kernels):
@@ -54,9 +64,12 @@ def test_kernels_fit_use_tensor_cores_and_do_not_spill(arch):
     for name, facts in kernels.items():
         if facts["capped"]:  # Under a limit on registers, a few scalars may wait in memory while the loop runs.
             assert not {"LDL", "STL"} & set(facts["machine_loops"][0]), name
+        elif name.startswith("packed"):  # One warp does all the work, at the limit of its registers.
+            assert facts.get("spilled", 0) <= 96, name
         elif not name.startswith("wide"):
             assert not facts.get("spilled"), name
     if arch in ("sm_80", "sm_89", "sm_90"):
         check_loops(kernels)
+        check_decoding(kernels)
     if arch == "sm_90":
         check_hopper(kernels)

@@ -203,7 +203,7 @@ def test_graphs_replay_the_steps_of_a_static_cache(options, rows, monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     model, ids = ml.patch(llama(DTYPES[0]), **options), torch.randint(128, (rows, 5000), device=TARGET)
     found = decoded_logits(model, ids, cache_implementation="static")
-    assert len(replays) == 6 and found.equal(
+    assert len(replays) == 7 and found.equal(
         decoded_logits(model, ids, cache_implementation="static", disable_compile=True)
     )
     if "decode" not in options:  # There, rounding can change which tokens are read.

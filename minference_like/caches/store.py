@@ -194,8 +194,8 @@ class Store:
     def held_bytes(self, on_host: bool) -> int:
         pieces = [*self.sealed, *self.sent, *([self.tail] if self.tail else [])]
         storages = (x.untyped_storage() for piece in pieces if piece.on_host == on_host for x in piece.tensors())
-        index = self.index.nbytes if self.index and not on_host else 0
-        return index + sum({id(storage): storage.nbytes() for storage in list(storages)}.values())
+        beside = 0 if on_host else sum(getattr(x, "nbytes", 0) for x in (self.index, *self.prepared.values()))
+        return beside + sum({id(storage): storage.nbytes() for storage in list(storages)}.values())
 
     def write(self, new: Piece, row: int, batch: int, until: int) -> None:
         """Put `new` at its positions, from `row` on, with room up to position `until`. Writing twice does no harm."""

@@ -60,6 +60,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--chunk_size", type=flags.positive, help="tokens per step")
     add("--max_memory", metavar="SIZE", help="limit for the device, weights included")
     add("--dense_below", type=int, help="shorter contexts run dense")
+    add("--decode", help="auto (the default), dense, verified or sparse (lossy)")
+    add("--decode_kwargs", type=flags.json_object, metavar="JSON", help="options of decoding")
     add("--trust_remote_code", action="store_true", help="allow a model's own code; ChatGLM and Qwen-1 need none")
     for name, kind in _IDLE.items():
         add(f"--{name}", type=kind, help="accepted; no effect")
@@ -80,7 +82,9 @@ def run(arguments: argparse.Namespace) -> None:
         if getattr(a, name) is not None:
             warn(f"--{name} has no effect, here as in MInference's Transformers runs. Leave it out.")
     ours = {
-        name: getattr(a, name) for name in ("chunk_size", "max_memory", "dense_below") if getattr(a, name) is not None
+        name: getattr(a, name)
+        for name in ("chunk_size", "max_memory", "dense_below", "decode", "decode_kwargs")
+        if getattr(a, name) is not None
     }
     method = (a.attn_type, a.model_name_or_path, a.topk_dims_file_path, a.starting_layer, a.kv_cache_cpu, a.kv_type)
 

@@ -5,7 +5,18 @@ import json
 from typing import Any
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PATCH_OPTIONS = ("attn", "attn_kwargs", "kv", "kv_kwargs", "chunk_size", "max_memory", "dense_below", "backend")
+_PATCH_OPTIONS = (
+    "attn",
+    "attn_kwargs",
+    "kv",
+    "kv_kwargs",
+    "chunk_size",
+    "max_memory",
+    "dense_below",
+    "backend",
+    "decode",
+    "decode_kwargs",
+)
 
 
 def positive(text: str) -> int:
@@ -29,6 +40,10 @@ def add_method_flags(parser: argparse.ArgumentParser, attn: str = "dense") -> No
     parser.add_argument("--attn-kwargs", type=json_object, metavar="JSON", help="options of the pattern")
     parser.add_argument("--kv", default="auto", help="auto (exact), int8, int4 or another cache (default: %(default)s)")
     parser.add_argument("--kv-kwargs", type=json_object, metavar="JSON", help="options of the cache")
+    parser.add_argument(
+        "--decode", default="auto", help="auto, dense, verified (all exact) or sparse (default: %(default)s)"
+    )
+    parser.add_argument("--decode-kwargs", type=json_object, metavar="JSON", help="options of decoding")
     parser.add_argument("--chunk-size", type=positive, metavar="N", help="tokens per step")
 
 

@@ -25,6 +25,7 @@ def _method(model: Any) -> dict[str, Any] | None:
         "cache": repr(options.policy),
         "dense_below": options.dense_below,
         "chunk_size": options.chunk_size,
+        **({"decode": repr(options.decoding)} if options.decoding.name == "sparse" else {}),  # The others are exact.
     }
 
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,11 +39,30 @@ def _is_readable(piece: Piece, device: torch.device) -> bool:
     )
 
 
+class Kept(NamedTuple):
+    """Tokens of the last step, on the GPU. A step mostly reads what the one before it did, which then skips the bus."""
+
+    positions: Tensor  # [batch, lists, room], and -1 where there is none.
+    tensors: list[Tensor]  # Their keys and values.
+    slots: Tensor  # [batch, lists, positions up to the last on the host]: where each one was last kept, if ever.
+
+    def find(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each of the positions is kept, and where."""
+        until = self.slots.shape[2]
+        slots = self.slots.gather(2, positions.clamp(0, until - 1)).long()
+        return (self.positions.gather(2, slots) == positions) & (positions >= 0) & (positions < until), slots
+
+
+def kept_room(count: int) -> int:
+    return count + count // 16 + 16
+
+
 class Gatherer:
     """For pieces that stay where they are. It sees later writes to them."""
 
     def __init__(self, source: Source, device: torch.device, in_triton: bool) -> None:
         self.source, self.device, self.table = source, device, None
+        self.kept: Kept | None = None
         pieces = source.pieces
         self.dtype = pieces[0].tensors()[-1].dtype
         self.packed = next((piece for piece in pieces if isinstance(piece.keys, Packed)), None)
@@ -63,7 +83,26 @@ class Gatherer:
                 in_triton = False
         return cls(source, q.device, in_triton)
 
-    def launch(self, positions: Tensor) -> Launch:
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (self.kept.positions, *self.kept.tensors, self.kept.slots)) if self.kept else 0
+
+    def make_room_to_keep(self, count: int) -> None:
+        """For that many tokens of each KV head, if some pieces are on the host."""
+        if self.kept is not None and self.kept.positions.shape[2] >= count:
+            return
+        pieces, self.kept = self.source.pieces, None
+        if until := max((piece.stop for piece in pieces if piece.on_host), default=0):
+            with torch.inference_mode(False):
+                positions = torch.full((*pieces[0].keys.shape[:2], kept_room(count)), -1, device=self.device)
+                tensors = [
+                    positions.new_empty(*positions.shape, x.shape[3], dtype=self.dtype) for x in _operands(pieces[0])
+                ]
+                self.kept = Kept(
+                    positions, tensors, positions.new_zeros(*positions.shape[:2], until, dtype=torch.int32)
+                )
+
+    def launch(self, positions: Tensor, records: bool = False) -> Launch:
         first, (batch, lists, count) = self.source.pieces[0], positions.shape
         width, value_width = first.keys.shape[3], first.values.shape[3]
         outputs = {"keys": positions.new_empty(batch, lists, count, width, dtype=self.dtype)}
@@ -79,28 +118,53 @@ class Gatherer:
             V_WIDTH=value_width, V_COUNT=power_of_two(value_width), ALIGNED=self.aligned, **formats, BLOCK=block,
             num_warps=4,
         )  # fmt: skip
-        inputs = dict(table=self.table, positions=positions, **({} if "values" in outputs else {"values": None}))
+        inputs = dict.fromkeys(("values", "slots", "kept_positions", "kept_keys", "kept_values"))
+        inputs |= dict(table=self.table, positions=positions)
+        settings |= dict(room=0, until=0, records=int(records))
+        if (kept := self.kept) is not None:
+            inputs |= dict(
+                zip(("kept_positions", "kept_keys", "kept_values"), (kept.positions, *kept.tensors), strict=False)
+            )
+            settings |= dict(room=kept.positions.shape[2], until=kept.slots.shape[2])
+            outputs["slots"] = kept.slots
+        inputs = {name: x for name, x in inputs.items() if name not in outputs}
         return Launch("triton_gather.gather_kernel", (cdiv(count, block), lists, batch), inputs, outputs, settings)
 
-    def take(self, positions: Tensor) -> Piece:
+    def take(self, positions: Tensor, keep: bool = False) -> Piece:
         """The tokens at `positions`, [batch, lists, count], with a list for each KV head or for each query head.
 
-        A position that no piece holds gives zeros.
+        A position that no piece holds gives zeros. To `keep` the tokens, no list may repeat one.
         """
         stored = self.source.pieces[0].stored_values
         if self.table is None:
-            keys, *values = self._in_pytorch(positions)
+            found = self._in_pytorch(positions, keep)
         else:
-            launch = self.launch(positions)
+            launch = self.launch(positions, keep)
             launch.run()
-            keys, *values = launch.outputs.values()
-        return Piece(keys, stored if isinstance(stored, int) else values[0])
+            found = [x for name, x in launch.outputs.items() if name != "slots"]
+        if keep and (kept := self.kept) is not None:
+            self.kept = None  # If this is interrupted, positions and tokens would not match.
+            for target, x in zip((kept.positions, *kept.tensors), (positions, *found), strict=True):
+                target[:, :, : x.shape[2]] = x
+            self.kept = kept
+        return Piece(found[0], stored if isinstance(stored, int) else found[1])
 
     def take_from(self, start: int, positions: Tensor) -> Piece:
         """`take`, with positions counted from `start`."""
         return self.take(positions + start if start else positions)
 
-    def _in_pytorch(self, positions: Tensor) -> list[Tensor]:
+    def _in_pytorch(self, positions: Tensor, records: bool) -> list[Tensor]:
+        if (kept := self.kept) is None:
+            return self._from_pieces(positions)
+        hit, slots = kept.find(positions)
+        rest = zip(self._from_pieces(positions.masked_fill(hit, -1)), kept.tensors, strict=True)
+        found = [held.take_along_dim(slots[..., None], 2).where(hit[..., None], x) for x, held in rest]
+        if records:
+            row, head, place = ((positions >= 0) & (positions < kept.slots.shape[2])).nonzero(as_tuple=True)
+            kept.slots[row, head, positions[row, head, place]] = place.int()
+        return found
+
+    def _from_pieces(self, positions: Tensor) -> list[Tensor]:
         """The host must learn the positions, so this waits for the device."""
         pieces, lists = self.source.pieces, positions.shape[1]
         wanted = positions.flatten().cpu()
@@ -135,9 +199,12 @@ def failure(device: torch.device, dtype: torch.dtype, width: int, bits: int, flo
         old, new = Piece(k, v).split(128)
         if bits:
             old = Piece(pack(k[:, :, :128], bits, 32, True, floating), pack(v[:, :, :128], bits, 32, False, floating))
-        positions = torch.randint(192, (2, 2, 50), generator=generator)
+        earlier, positions = torch.rand(2, 2, 2, 192, generator=generator).argsort()[..., :90]
         pieces = [replace(old.map(link.keep_on_host), on_host=True), new.map(lambda x: x.to(device))]
-        found = Gatherer(Source(pieces, link), device, True).take(positions.to(device))
+        gatherer = Gatherer(Source(pieces, link), device, True)
+        gatherer.make_room_to_keep(90)
+        gatherer.take(earlier.to(device), keep=True)
+        found = gatherer.take(positions.to(device), keep=True)
         for ours, *parts in zip(*map(_operands, (found, old, new)), strict=True):
             expected = torch.cat([plain(x) for x in parts], 2).take_along_dim(positions[..., None], 2)
             if not torch.allclose(plain(ours).cpu(), expected, 2 * torch.finfo(dtype).eps, 1e-5):

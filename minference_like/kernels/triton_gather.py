@@ -35,11 +35,23 @@ def _copy(
     tl.store(out + tl.arange(0, there.shape[0])[:, None] * WIDTH + channels, tile, mask=inside)
 
 
+@triton.jit
+def _fill(out, rows, kept, kept_rows, hit, missing, WIDTH: tl.constexpr, COUNT: tl.constexpr):
+    """The rows that no piece has written: those that were kept, and zeros."""
+    channels = tl.arange(0, COUNT)[None, :]
+    tile = tl.zeros([rows.shape[0], COUNT], out.dtype.element_ty)
+    if kept is not None:
+        tile = tl.load(kept + kept_rows[:, None] * WIDTH + channels, hit[:, None] & (channels < WIDTH), 0.0)
+    tl.store(out + rows[:, None] * WIDTH + channels, tile, mask=missing[:, None] & (channels < WIDTH))
+
+
 @triton.jit(
-    do_not_specialize=["pieces", "count", "positions_b", "positions_h"], do_not_specialize_on_alignment=["positions"]
+    do_not_specialize=["pieces", "count", "room", "until", "records", "positions_b", "positions_h"],
+    do_not_specialize_on_alignment=["positions"],
 )
 def gather_kernel(
-    table, positions, keys, values, pieces, count, positions_b, positions_h,
+    table, positions, kept_positions, kept_keys, kept_values, slots, keys, values,
+    pieces, count, room, until, records, positions_b, positions_h,
     SHARING: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, V_WIDTH: tl.constexpr, V_COUNT: tl.constexpr,
     ALIGNED: tl.constexpr, BITS: tl.constexpr, K_GROUP: tl.constexpr, V_GROUP: tl.constexpr, FLOATING: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -47,11 +59,19 @@ def gather_kernel(
     """A program takes BLOCK positions of one list. SHARING lists read one KV head. `values` may be None.
 
     `keys` is [batch, lists, count, WIDTH]. A position that no piece holds gives zeros.
+    `slots` and the tensors named kept are those of a `Kept`, or None. It has `room` tokens from before `until`.
     """
     first, own, batch = tl.program_id(0) * BLOCK, tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     lanes, head = tl.arange(0, BLOCK), own // SHARING
     wanted = tl.load(positions + batch * positions_b + own * positions_h + first + lanes, first + lanes < count, -1)
-    place = (batch * tl.num_programs(1) + own) * count + first
+    place, hit, slot = (batch * tl.num_programs(1) + own) * count + first, lanes < 0, lanes
+    if slots is not None:
+        pair, early = batch * tl.num_programs(1) + own, (wanted >= 0) & (wanted < until)
+        slot = pair * room + tl.load(slots + pair * until + wanted, mask=early, other=0)
+        hit = early & (tl.load(kept_positions + slot) == wanted)
+        tl.debug_barrier()  # Several warps may hold one token, and all must have read its slot.
+        tl.store(slots + pair * until + wanted, first + lanes, mask=early & (records != 0))
+        wanted = tl.where(hit, -1, wanted)
     low, high = tl.min(tl.where(wanted < 0, 2**31, wanted)), tl.max(wanted)
 
     before, upto = 0, 0  # Pieces that end before all of these positions, and pieces that begin by the last of them.
@@ -74,8 +94,6 @@ def gather_kernel(
                 entry + VALUES, values + place * V_WIDTH, batch, head, wanted - start, there,
                 V_WIDTH, V_COUNT, ALIGNED, BITS, V_GROUP, False, FLOATING,
             )  # fmt: skip
-    channels, rows = tl.arange(0, COUNT)[None, :], (place + lanes)[:, None]
-    tl.store(keys + rows * WIDTH + channels, 0.0, mask=missing[:, None] & (channels < WIDTH))
+    _fill(keys, place + lanes, kept_keys, slot, hit, missing, WIDTH, COUNT)
     if values is not None:
-        channels = tl.arange(0, V_COUNT)[None, :]
-        tl.store(values + rows * V_WIDTH + channels, 0.0, mask=missing[:, None] & (channels < V_WIDTH))
+        _fill(values, place + lanes, kept_values, slot, hit, missing, V_WIDTH, V_COUNT)

@@ -8,6 +8,11 @@ from .fit import MARGIN, Device, Job, Placement, fit_all, longest
 from .shape import Shape
 
 _SMALLER_CACHES = ("int8", "int4", "snapkv")  # From the least lossy.
+_READS = {
+    "dense": "each new token reads {}",
+    "sparse": "each new token reads a share of {}",
+    "verified": "generate drafts several tokens, and checks them together against {}",
+}
 
 
 def smaller_cache(shape: Shape, job: Job, devices: list[Device], host_limit: int, all_on_card: bool) -> str | None:
@@ -19,12 +24,14 @@ def smaller_cache(shape: Shape, job: Job, devices: list[Device], host_limit: int
     return None
 
 
-def about_spilling(shape: Shape, job: Job, devices: list[Device], host_limit: int, placements: list[Placement]) -> str:
+def about_spilling(
+    shape: Shape, job: Job, devices: list[Device], host_limit: int, placements: list[Placement], decode: str = "dense"
+) -> str:
     spilled, size = sum(len(p.host_layers) for p in placements), sum(p.host_cache_bytes for p in placements)
     option = smaller_cache(shape, job, devices, host_limit, all_on_card=True)
     return (
         f"{spilled} of {sum(layer.stores_kv for layer in shape.layers)} cache layers do not fit on the GPU, "
-        f"so each new token reads {show_bytes(size)} from host memory. "
+        f"so {_READS[decode].format(show_bytes(size))} from host memory. "
         + (
             f"kv={option!r} (lossy) would keep everything on the GPU."
             if option

@@ -158,11 +158,15 @@ class _Search:
     def placement(self, chunk: int, hidden_on_host: bool, stage: int, offloads: bool) -> Placement:
         device, job, sizes = self.device, self.job, list(self.sizes.values())
         working = self.working(chunk, hidden_on_host, stage, offloads)
-        resident = 0 if offloads else len(sizes)
+        resident, keys = 0 if offloads else len(sizes), job.past + job.tokens + job.future
+        kept = [0] * len(sizes)
+        if job.past and job.share is not None:
+            kept = [job.batch * self.shape.layers[index].kept_bytes(keys, job.share) for index in self.sizes]
         if offloads and not self.policy.offload and stage == END:
-            free = self.room - device.weights - working - self.states
-            while resident < len(sizes) - 1 and (free := free - sizes[resident]) >= 0:
+            free = self.room - device.weights - working - self.states - sum(kept)
+            while resident < len(sizes) - 1 and (free := free - sizes[resident] + kept[resident]) >= 0:
                 resident += 1
+        working += sum(kept[resident:])
         on_card, on_host = sum(sizes[:resident]) + self.states, sum(sizes[resident:])
         host = on_host + hidden_on_host * (pinned.block_if_snug(self.hidden) or self.hidden)
         host += 0 if device.is_host else sum(self._rounding(index, stage) for index in list(self.sizes)[resident:])

@@ -12,16 +12,29 @@ from ..errors import OptionError
 from ..kernels import devices
 from ..loading import load_config, meta_model
 from ..patches.api import make_options
+from ..patches.drafting import why_not_drafted
 from ..patches.inspection import inspect_model
 from ..patches.sizes import shape_of
 from ..patches.spec import context_window
 from ..patterns import Dense
+from ..patterns.decoding import SparseSteps
 from ..utils.presets import SHAPES, preset_config
 from ..utils.settings import check_choice, check_int
 from ..utils.tables import Table, Tabular
 from ..utils.units import parse_tokens, show_bytes
 from . import advice, usage
-from .fit import DECODE_AHEAD, MARGIN, UNLIMITED, Device, Job, cache_bytes, fit_all, longest
+from .fit import (
+    DECODE_AHEAD,
+    FEWEST_DRAFTED,
+    MARGIN,
+    UNLIMITED,
+    Device,
+    Job,
+    cache_bytes,
+    drafting_pays,
+    fit_all,
+    longest,
+)
 from .limits import Limits, MaxMemory
 from .weights import BITS, count_weights
 
@@ -39,13 +52,15 @@ class Plan(Tabular):
     kv_bytes: int  # The whole cache, wherever it lives.
     weight_bytes: int
     working_bytes: int  # Beside weights and cache, on the fullest device, in the prefill.
-    bytes_per_token: int  # Read from host memory for each new token.
+    bytes_per_token: int  # Read from host memory for each new token, at most. Verified decoding reads it once a draft.
     stock_bytes: int  # What the stock model would need on one GPU, keeping only the last logits.
     chunk_size: int
     per_device: dict[str, tuple[int, int]]  # Peak and limit.
     host_limit: int
     advice: str
     hidden_on_host: bool = False  # During the prefill. They count towards `host_bytes`.
+    decode: str = "dense"  # What `generate` will do: "dense", "sparse" or "verified".
+    host_cache_bytes: int = 0  # While it decodes.
 
     def table(self) -> Table:
         def of(used: int, limit: int) -> str:
@@ -128,6 +143,8 @@ def plan(
     dtype: torch.dtype | str | None = None,
     weights: str | None = None,
     tensor_parallel: bool = False,
+    decode: str = "auto",
+    decode_kwargs: Mapping[str, Any] | None = None,
     **unknown: Any,
 ) -> Plan:
     """Plan a prompt of `tokens` per row, and the decoding after it. Needs no weights and no GPU.
@@ -149,8 +166,10 @@ def plan(
         >>> print(plan, plan.fits, plan.max_tokens)
     """
     options = make_options(
-        attn, attn_kwargs, kv, kv_kwargs, chunk_size, max_memory, cpu_embedding=cpu_embedding, **unknown
-    )
+        attn, attn_kwargs, kv, kv_kwargs, chunk_size, max_memory, cpu_embedding=cpu_embedding,
+        decode=decode, decode_kwargs=decode_kwargs, **unknown,
+    )  # fmt: skip
+    steps = options.decoding if isinstance(options.decoding, SparseSteps) else None
     count = parse_tokens(tokens)
     check_int("batch_size", batch_size, 1)
     check_int("num_beams", num_beams, 1)
@@ -178,20 +197,28 @@ def plan(
         selects=not isinstance(options.pattern, Dense),
         chunk_size=chunk_size,
         copies_keys=options.pattern.copies_keys(count),
+        share=steps.share if steps and steps.required else None,
     )
     ahead = max_new_tokens - 1 if max_new_tokens > 1 else DECODE_AHEAD
     step = replace(job, tokens=1, past=count, future=ahead, selects=False)
-    prefill, decode = (fit_all(shape, policy, phase, cards, host - moved) for phase in (job, step))
+    prefill, later = (fit_all(shape, policy, phase, cards, host - moved) for phase in (job, step))
     fits = all(p.fits for p in prefill)
     peaks = [
         max(a.device_bytes, b.device_bytes * (b.fits and max_new_tokens > 0))
-        for a, b in zip(prefill, decode, strict=True)
+        for a, b in zip(prefill, later, strict=True)
     ]
-    per_token, note = sum(p.host_cache_bytes for p in decode), ""
+    on_host, note, chosen = sum(p.host_cache_bytes for p in later), "", decode if job.share is not None else "dense"
+    if steps and not steps.required and on_host and max_new_tokens > FEWEST_DRAFTED and not _is_host(limits):
+        drafted = fit_all(shape, policy, replace(step, share=steps.share), cards, host - moved)
+        can_draft = num_beams == 1 and not tensor_parallel and not why_not_drafted(spec, policy)
+        chosen = "verified" if can_draft and drafting_pays(shape, later, drafted) else "dense"
+    density = (
+        steps.layout([0], count + 1, options.dense_below).density(count + 1) if steps and chosen == "sparse" else 1
+    )
     if not fits:
         note = advice.about_not_fitting(shape, policy, job, cards, host - moved, prefill)
-    elif per_token and not policy.offload:
-        note = advice.about_spilling(shape, job, cards, host - moved, decode)
+    elif on_host and not policy.offload:
+        note = advice.about_spilling(shape, job, cards, host - moved, later, chosen)
     notes = [note] * bool(note)
     if count > (window := context_window(spec.config) or count):
         notes.append(f"The model's window is {window:,} tokens. A longer prompt runs, but answers may be poor.")
@@ -209,15 +236,18 @@ def plan(
         fits,
         longest(shape, policy, job, cards, host - moved),
         max(peaks),
-        moved + sum(p.host_bytes for p in prefill),
+        moved
+        + max(sum(p.host_bytes for p in phase) for phase in (prefill, later if job.share is not None else prefill)),
         cache,
         table + sum(layers) + rest,
         max(p.working_bytes for p in prefill),
-        per_token,
+        int(on_host * density),
         stock,
         prefill[0].chunk_size,
         {name: (peak, limits[name]) for name, peak in zip(limits, peaks, strict=True)},
         host,
         " ".join(notes),
         prefill[0].hidden_on_host,
+        chosen,
+        on_host,
     )

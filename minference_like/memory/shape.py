@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..caches import Geometry, Policy
+from ..kernels.gather import kept_room
 from ..kernels.pieces import SEGMENT
 
 KEPT_EXPANDED = 2**14  # Tokens of a latent layer that stay expanded from one chunk of a prompt to the next.
@@ -32,6 +33,12 @@ class LayerShape:
         geometry = self.geometry
         step = rows * keys * (3 * self.heads + 4 * geometry.kv_heads + 1 + share * geometry.token_bytes)
         return max(int(step), min(keys, SEGMENT) * geometry.kv_heads * geometry.key_width * (6 * geometry.itemsize + 6))
+
+    def kept_bytes(self, keys: int, share: float) -> int:
+        """What sparse steps keep on the GPU of one row's tokens, if the layer is on the host."""
+        geometry = self.geometry
+        tokens = kept_room(int(share * keys) + 256) * (geometry.token_bytes + 8 * geometry.kv_heads)
+        return (self.lossy and self.stores_kv) * (tokens + 4 * keys * geometry.kv_heads)
 
     def selector_bytes(self, keys: int, in_fp8: bool) -> int:
         """What a selector keeps of one row's keys: an outline of each block, twice while they grow, and an FP8 copy."""

@@ -14,12 +14,13 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from ..caches import Policy
 from ..caches.state import CacheState
 from ..errors import UnsupportedCallError
 from ..memory.fit import DECODE_AHEAD
 from ..patterns.decoding import Layout, Verified
 from . import planning
-from .spec import rope_types
+from .spec import ModelSpec, rope_types
 from .state import Patch
 
 # A draft is only a guess, so it goes through those processors that remember nothing from call to call.
@@ -37,13 +38,15 @@ _LEAST_COST = 0.01  # Of a sparse step, over a dense one, beside the share of th
 _MEMORY = 0.8  # The weight that earlier drafts keep in the estimate of acceptance, after each new one.
 
 
-def why_not_drafted(patch: Patch, config: Any, mode: str) -> str | None:
+def why_not_this_call(config: Any, mode: str) -> str | None:
     """For a call of `generate`, from its config."""
-    spec, policy = patch.spec, patch.options.policy
+    if mode not in ("greedy_search", "sample") or config.is_assistant:
+        return "beams, an assistant, prompt lookup or a custom loop"
+    return "output_hidden_states" if config.output_hidden_states else None
+
+
+def why_not_drafted(spec: ModelSpec, policy: Policy) -> str | None:
     causes = {
-        "beams, an assistant, prompt lookup or a custom loop": mode not in ("greedy_search", "sample")
-        or config.is_assistant,
-        "output_hidden_states": config.output_hidden_states,
         "recurrent layers, whose state cannot go back to the middle of a draft": any(x.recurrent for x in spec.layers),
         "dynamic RoPE, under which one pass over many tokens differs from steps": "dynamic" in rope_types(spec),
         "Dual Chunk Attention": spec.dual_chunk is not None,
@@ -60,9 +63,9 @@ def refuse(cause: str) -> UnsupportedCallError:
     )
 
 
-def best_length(acceptance: float, cost: float, most: int) -> int:
-    """The draft that gives the most tokens for its cost, if each of its steps costs that share of a dense pass."""
-    return max(range(1, most + 1), key=lambda n: (1 - acceptance ** (n + 1)) / (1 + n * cost))
+def best_length(acceptance: float, density: float, most: int) -> int:
+    """The draft that gives the most tokens for its cost, if each of its steps reads that share of the cache."""
+    return max(range(1, most + 1), key=lambda n: (1 - acceptance ** (n + 1)) / (1 + n * (density + _LEAST_COST)))
 
 
 def _advanced(kwargs: dict[str, Any], tokens: Tensor, first: int) -> dict[str, Any]:
@@ -176,8 +179,8 @@ class Drafter:
         assert state.generation is not None and state.generation.ids is not None
         start, tokens, ids = state.length, kwargs["input_ids"], state.generation.ids
         self.hits, self.misses = _MEMORY * self.hits + 0.1, _MEMORY * self.misses + 0.01
-        acceptance, cost = self.hits / (self.hits + self.misses), layout.density(start + 1) + _LEAST_COST
-        count, generator = best_length(acceptance, cost, self._most(patch, state)), self._generator(ids.device)
+        acceptance, density = self.hits / (self.hits + self.misses), layout.density(start + 1)
+        count, generator = best_length(acceptance, density, self._most(patch, state)), self._generator(ids.device)
         ended = self._has_ended(tokens, None)
         state.drafting = layout
         while tokens.shape[1] <= count and not (tokens.shape[1] > 1 and all(ended)):

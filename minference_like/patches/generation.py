@@ -123,7 +123,8 @@ def _cache_for(patch: Patch, config: Any, length: int) -> Any:
 def _stepper(patch: Patch, state: CacheState, config: Any, mode: str) -> Any:
     decoding = patch.options.decoding
     if isinstance(decoding, Verified):
-        cause = "a static cache" if state.capacity else drafting.why_not_drafted(patch, config, mode)
+        cause = drafting.why_not_this_call(config, mode) or drafting.why_not_drafted(patch.spec, patch.options.policy)
+        cause = "a static cache" if state.capacity else cause
         if cause is None:
             return drafting.Drafter(decoding, config)
         if decoding.required:

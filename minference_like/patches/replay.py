@@ -41,7 +41,7 @@ def why_not_replayed(patch: Patch, state: CacheState) -> str | None:
 
 
 class Replay:
-    """The first step prepares the cache, the second warms the recording stream up, and the third is recorded."""
+    """The first step prepares the cache, the second warms the recording stream up, and the third is recorded and checked."""
 
     def __init__(self) -> None:
         self.tokens, self.steps, self.refused = 0, 0, False
@@ -81,6 +81,16 @@ class Replay:
             graph.capture_end()
         self.graph = graph
 
+    def _agrees(self, forward: Callable[..., Any], state: CacheState) -> bool:
+        """Take the step both ways, and go back after each."""
+        assert self.graph is not None and state.counters is not None
+        expected = forward(**self.inputs).logits
+        state.counters.sub_(1)
+        self.graph.replay()
+        state.counters.sub_(1)
+        rounding = 4 * torch.finfo(expected.dtype).eps * expected.abs().max()
+        return bool(((self.output.logits - expected).abs() <= rounding).all())
+
     def __call__(self, forward: Callable[..., Any], patch: Patch, state: CacheState, kwargs: dict[str, Any]) -> Any:
         device = next(iter(state.attention.values())).store.device
         if self.refused or device.type != "cuda" or not devices.is_real_card(device):
@@ -116,6 +126,9 @@ class Replay:
                 return forward(**kwargs)
             finally:
                 main.wait_stream(side)
+            if not self._agrees(forward, state):
+                self._refuse("its replay gave other logits than the step itself")
+                return forward(**kwargs)
         assert self.graph is not None
         self.graph.replay()
         return type(self.output)(**{name: x.clone() if isinstance(x, Tensor) else x for name, x in self.output.items()})

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels import devices, votes
 from ..kernels.engine import Engine
 from ..kernels.gather import Gatherer
 from ..kernels.masks import Mask
-from ..kernels.merge import Partial, merge
+from ..kernels.merge import Partial
 from ..kernels.votes import GROUP, RoughKeys
 from ..utils.settings import check_int, check_number
 
@@ -100,6 +101,7 @@ class Reading(NamedTuple):
     near: Tensor  # [batch, tokens], and -1 where there is none.
     is_near: Tensor
     is_ranked: Tensor
+    is_read: Tensor  # For the near tokens, and then for the best of the others.
     padded: bool
 
 
@@ -124,7 +126,10 @@ class Columns:
             ranked, last = self.first + torch.arange(is_ranked.shape[1], device=valid.device), valid.shape[1] - 1
             is_near = is_near & valid.gather(1, self.near.clamp(max=last))
             is_ranked = is_ranked & valid.gather(1, ranked.clamp(max=last))
-        return Reading(self, self.near.where(is_near, -1), is_near, is_ranked, valid is not None or self.uneven)
+        is_read = torch.cat([is_near, self.is_chosen], 1)
+        return Reading(
+            self, self.near.where(is_near, -1), is_near, is_ranked, is_read, valid is not None or self.uneven
+        )
 
 
 def attend(
@@ -132,14 +137,17 @@ def attend(
 ) -> Partial:
     """A sparse step for one query of each row. On the Triton back end, nothing in it waits for the host."""
     kv_heads, columns = rough.codes.shape[1], reading.columns
-    near = tokens.take(reading.near[:, None].expand(-1, kv_heads, -1))
-    out, lse = engine.attend_piece(q, near, scale, Mask(near.stop, valid=reading.is_near))
+    tokens.make_room_to_keep(reading.near.shape[1] + columns.most)
+    near = reading.near[:, None].expand(-1, kv_heads, -1)
+    out, lse = engine.attend_piece(q, tokens.take(near), scale, Mask(near.shape[2], valid=reading.is_near))
     if not columns.most:
         return out, lse
     known = lse if sinks is None else torch.logaddexp(lse, sinks[:, None].to(lse.dtype))
     shares = votes.voter(q, kv_heads, engine)(q, rough, reading.is_ranked, known, scale, engine.softcap)
-    best = shares.topk(columns.most, sorted=reading.padded)
-    chosen = tokens.take(best.indices + columns.first[:, None])
-    # In order of rank, a row's real tokens come first under all of its heads alike.
-    valid = (best.values[:, 0] >= 0) & columns.is_chosen if reading.padded else None
-    return merge([(out, lse), engine.attend_piece(q, chosen, scale, Mask(columns.most, valid=valid))])
+    best, is_read = shares.topk(columns.most, sorted=reading.padded), reading.is_read
+    positions = torch.cat([near, best.indices + columns.first[:, None]], 2)
+    if reading.padded:  # In order of rank, a row's real tokens come first under all of its heads alike.
+        is_read = is_read & F.pad(best.values[:, 0] >= 0, (near.shape[2], 0), value=True)
+        positions = positions.where(is_read[:, None], -1)
+    # Reading the near tokens again takes fewer launches than merging two results would.
+    return engine.attend_piece(q, tokens.take(positions, keep=True), scale, Mask(is_read.shape[1], valid=is_read))

@@ -13,7 +13,16 @@ from ...patches.state import Options
 from ...patterns import PATTERNS
 from ...utils.settings import option_names
 
-_OUR_OPTIONS = ("chunk_size", "max_memory", "dense_below", "backend", "progress", "cpu_embedding")
+_OUR_OPTIONS = (
+    "chunk_size",
+    "max_memory",
+    "dense_below",
+    "backend",
+    "progress",
+    "cpu_embedding",
+    "decode",
+    "decode_kwargs",
+)
 _ALSO_ATTRIBUTES = {"is_search": False, "starting_layer": -1, "config_path": ""}  # With their defaults.
 _BROKEN = "does not run in MInference itself"
 _REFUSED = {  # Why, and the nearest alternative.

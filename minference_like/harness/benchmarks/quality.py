@@ -86,7 +86,7 @@ def divergence(model: Any, ids: Tensor, dense: Tensor, **options: Any) -> Point:
     """KL from the stock model's `log_probabilities`, under `patch(model, **options)`. The model is left as it was."""
     checked = make_options(**options)
     with patched_for_a_while(model, checked):
-        exact = checked.policy.exact() == checked.policy
+        exact = checked.policy.exact() == checked.policy and checked.decoding.name != "sparse"
         found = log_probabilities(model, ids) if exact else _decoded_log_probabilities(model, ids)
         return Point(report(model).density, float((dense.exp() * (dense - found)).sum(-1).mean()))
 

@@ -53,16 +53,13 @@ def bus_bytes() -> Iterator[Counter[str]]:
         counts["copied"] += tensor.nbytes
         return to_card(link, tensor)
 
-    def gathering(gatherer: Gatherer, positions: Tensor) -> Piece:
-        on_host = [piece for piece in gatherer.source.pieces if piece.on_host]
-        for piece in on_host[:1] if is_fake(positions) else on_host:
-            inside = (
-                positions.numel()
-                if is_fake(positions)
-                else int(((positions >= piece.start) & (positions < piece.stop)).sum())
-            )
-            counts["gathered"] += inside * sum(x[0, 0].nbytes for x in piece.tensors()) // piece.tokens
-        return take(gatherer, positions)
+    def gathering(gatherer: Gatherer, positions: Tensor, keep: bool = False) -> Piece:
+        on_host, fake = [piece for piece in gatherer.source.pieces if piece.on_host], is_fake(positions)
+        missed = positions if fake or gatherer.kept is None else positions[~gatherer.kept.find(positions)[0]]
+        for piece in on_host[:1] if fake else on_host:
+            inside = missed.numel() if fake else int(((missed >= piece.start) & (missed < piece.stop)).sum())
+            counts["gathered"] += inside * sum(x.nbytes // x.shape[:2].numel() for x in piece.tensors()) // piece.tokens
+        return take(gatherer, positions, keep)
 
     with mock.patch.object(Link, "to_card", copying), mock.patch.object(Gatherer, "take", gathering):
         yield counts
