@@ -27,7 +27,7 @@ def patterns(model, tokenizer, arguments) -> None:
 
 def caches(model, tokenizer, arguments) -> None:
     quarter = arguments.tokens // 4
-    settings = {"auto": None, "int8": None, "int4": None, "kivi": None, "snapkv": {"budget": quarter}}
+    settings = {"auto": None, "int8": None, "fp8": None, "int4": None, "kivi": None, "snapkv": {"budget": quarter}}
     settings["streamingllm"] = {"n_init": 4, "n_local": quarter - 4}
     texts = {text: quality.text_ids(tokenizer, text, arguments.tokens) for text in arguments.texts}
     dense, sizes = {text: quality.log_probabilities(model, ids) for text, ids in texts.items()}, {}

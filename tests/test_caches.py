@@ -56,6 +56,24 @@ def test_decoding_never_unpacks_more_than_a_tile(monkeypatch):
     assert max(sizes) == TILE
 
 
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_fp8_codes_are_pytorchs_and_round_by_a_sixteenth_of_the_distance_from_the_middle(per_channel):
+    x = torch.randn(2, 2, 64, 64) + 100 * torch.randn(64) * per_channel
+    packed, axis = pack(x, 8, 64, per_channel, floating=True), 2 if per_channel else 3
+    close(packed.unpack(), packed.low + packed.step * packed.codes.view(torch.float8_e4m3fn).float())
+    middle = (x.amax(axis, keepdim=True) + x.amin(axis, keepdim=True)) / 2
+    assert ((packed.unpack() - x).abs() <= (x - middle).abs() / 16 + 1e-4).all()
+
+
+def test_an_fp8_cache_is_as_large_as_planned():
+    _, ours = pair(kv="fp8", config={"head_dim": 128})
+    cache = cache_of(ours(prompt(1312)))
+    assert all(layer.store.sealed[0].tokens == 1280 for layer in cache.layers)
+    size, token = ml.report(ours).cache_device_bytes, 2 * 2 * 2 * 128
+    assert size == 1280 * token * (1 + 8 / 128) + 32 * token * 4
+    assert ml.plan(ours, 1312, "1GiB", kv="fp8", max_new_tokens=0).kv_bytes == size + 128 * token * 4
+
+
 @pytest.mark.parametrize("kv", ["int8", "int4"])
 @pytest.mark.parametrize("offload", [False, True])
 def test_a_quantised_cache_is_stock_on_the_rounded_keys(kv, offload):

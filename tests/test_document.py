@@ -17,7 +17,13 @@ from minference_like.utils.checkpoints import row_sums
 from minference_like.utils.special_tokens import SpecialTokens
 
 TEXT = "A text of some length, with {braces}. " * 8
-OPTIONS = [{}, {"kv": "offload"}, {"kv": "int4"}, {"kv": "snapkv", "kv_kwargs": {"budget": 64}}]
+OPTIONS = [
+    {},
+    {"kv": "offload"},
+    {"kv": "int4"},
+    {"kv": "fp8", "kv_kwargs": {"group_size": 32}},
+    {"kv": "snapkv", "kv_kwargs": {"budget": 64}},
+]
 
 
 def model(family="llama", seed=0, config=None, **options):

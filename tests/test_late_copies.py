@@ -99,6 +99,7 @@ OFFLOADED = [
     {"kv": "quest", "kv_kwargs": {"offload": True, "token_budget": 64}},
     {"kv": "snapkv", "kv_kwargs": {"offload": True, "budget": 100}},
     {"kv": "offload", "attn": "sparse", "dense_below": 0},
+    {"kv": "offload", "decode": "sparse", "dense_below": 0},
 ]
 
 

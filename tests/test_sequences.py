@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import FailAt, byte_tokenizer, close, on, prompt, tiny
 from tiny_types import tiny_type
-from transformers import DynamicCache
+from transformers import DynamicCache, StaticCache
 
 import minference_like as ml
 from minference_like import chat
@@ -29,18 +29,26 @@ CACHES = [
     {"kv": "int4", "kv_kwargs": {"residual_length": 4096}},
     {"kv": "snapkv"},
 ]
+# Exact, and with so few tokens left out that most drafts are kept.
+DRAFTING = {"decode": "verified", "decode_kwargs": {"share": 0.8, "n_init": 1, "n_local": 1}, "dense_below": 0}
 
 
 class Conversation:
     """Each public method does one thing to both caches. `ids` and `mask` are what they should then hold."""
 
-    def __init__(self, draw):
-        self.draw, self.kind = draw, draw.choice(list(MODELS))
+    def __init__(self, draw, way="growing"):
+        kinds = list(MODELS) if way == "growing" else ["full", "latent", "mixed"]
+        self.draw, self.kind, self.new = draw, draw.choice(kinds), 8 if way == "drafting" else 3
         self.stock = MODELS[self.kind]().requires_grad_(False)
-        self.ours = ml.patch(copy.deepcopy(self.stock), chunk_size=draw.choice([7, 16, None]), **draw.choice(CACHES))
+        chunk_size = draw.choice([7, 16, None])
+        options = draw.choice(CACHES if way == "growing" else CACHES[:4]) | (DRAFTING if way == "drafting" else {})
+        self.ours = ml.patch(copy.deepcopy(self.stock), chunk_size=chunk_size, **options)
         self.caches = [DynamicCache(config=self.stock.config) for _ in range(2)]
+        if way == "static":
+            self.caches[1] = StaticCache(self.stock.config, 600)
         self.ids = self.mask = torch.zeros(draw.randint(1, 3), 0, dtype=torch.long)
-        self.prefill()
+        for _ in range(5 if way == "drafting" else 1):
+            self.prefill()
 
     def _inputs(self, tokens):
         new = prompt(tokens, len(self.ids), self.draw.randrange(2**31)) % 99 + 1
@@ -66,10 +74,12 @@ class Conversation:
 
     def generate(self):
         new, mask = self._inputs(self.draw.randint(1, 12))
-        settings = dict(input_ids=torch.cat([self.ids, new], 1), attention_mask=mask, max_new_tokens=3, do_sample=False)
+        settings = dict(
+            input_ids=torch.cat([self.ids, new], 1), attention_mask=mask, max_new_tokens=self.new, do_sample=False
+        )
         expected, found = (model.generate(**settings, **on(cache)) for model, cache in self._both())
         assert torch.equal(found, expected)
-        self.ids, self.mask = found[:, :-1], torch.cat([mask, mask.new_ones(len(mask), 2)], 1)
+        self.ids, self.mask = found[:, :-1], torch.cat([mask, mask.new_ones(len(mask), self.new - 1)], 1)
 
     def crop(self):
         if self.kind in ("full", "latent") and (count := self.draw.randrange(self.ids.shape[1])):
@@ -128,11 +138,16 @@ def draw(request, monkeypatch):
     return draw
 
 
-@pytest.mark.parametrize("draw", range(40), indirect=True)
+@pytest.mark.parametrize(
+    ("draw", "way"),
+    [(seed, way) for way, count in (("growing", 40), ("static", 20), ("drafting", 20)) for seed in range(count)],
+    indirect=["draw"],
+)
+@pytest.mark.filterwarnings("ignore:.*not replayed as a CUDA graph")
 @pytest.mark.slow
-def test_a_random_sequence_of_calls_equals_stock(draw):
-    conversation = Conversation(draw)
-    for name in [*draw.choices([name for name in vars(Conversation) if name[0] != "_"], k=10), "decode"]:
+def test_a_random_sequence_of_calls_equals_stock(draw, way):
+    conversation = Conversation(draw, way)
+    for name in [*draw.choices([name for name in vars(Conversation) if name[0] != "_"], k=10), "generate", "decode"]:
         getattr(conversation, name)()
         assert conversation.caches[1].get_seq_length() == conversation.ids.shape[1], name
 

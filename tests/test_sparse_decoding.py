@@ -1,6 +1,7 @@
 """`decode="sparse"`, against the stock model under a mask that is worked out here, in float64."""
 
 import copy
+import itertools
 import math
 import pickle
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from support import (
     BACKENDS,
+    FailAt,
     byte_tokenizer,
     cache_of,
     close,
@@ -173,3 +175,22 @@ def test_bad_options(options, message):
 def test_a_sliding_window_in_every_layer_is_refused():
     with pytest.raises(ml.UnsupportedCallError, match="decode='sparse' does not work with a sliding window"):
         pair("mistral", {"sliding_window": 100}, **SPARSE)[1](prompt(200))
+
+
+@pytest.mark.slow
+def test_a_step_that_is_interrupted_at_any_op_can_be_taken_again():
+    """It has to extend the copy of the keys, and to replace the tokens that are kept from the step before."""
+    stock, ours = defined_pair(kv="offload", config={"num_hidden_layers": 1})
+    ids = prompt(152)
+    expected = stock(ids[:, 151:], **on(cache_of(stock(ids[:, :151])))).logits
+    for step in itertools.count():
+        cache = cache_of(ours(ids[:, :150]))
+        ours(ids[:, 150:151], **on(cache))
+        try:
+            with FailAt(step, KeyboardInterrupt):
+                ours(ids[:, :1], **on(cache))
+        except KeyboardInterrupt:
+            close(ours(ids[:, 151:], **on(cache)).logits, expected)
+        else:
+            break
+    assert step > 100

@@ -53,8 +53,8 @@ class Packed:
         return replace(self, codes=codes, step=step[:, :, first:stop], low=low[:, :, first:stop], skip=self.skip % unit)
 
     def _numbers(self, codes: Tensor) -> Tensor:
-        if self.floating:
-            return codes.view(torch.float8_e4m3fn).float()
+        if self.floating:  # A CPU converts FP8 slowly. Moved into fp16, its bits stand for a 256th of the number.
+            return codes.view(torch.int8).short().mul_(128).bitwise_and_(-0x4080).view(torch.float16).float().mul_(256)
         if self.bits < 8:
             codes = torch.stack([(codes >> shift) & (2**self.bits - 1) for shift in range(0, 8, self.bits)], -1)
             codes = codes.flatten(-2)

@@ -69,12 +69,16 @@ Vote = Callable[[Tensor, RoughKeys, Tensor, Tensor, float, float | None], Tensor
 def in_pytorch(q: Tensor, keys: RoughKeys, valid: Tensor, known: Tensor, scale: float, softcap: float | None) -> Tensor:
     batch, kv_heads, groups, channels = keys.step.shape
     rows = F.pad(q.float(), (0, channels - q.shape[3])).reshape(batch, kv_heads, 1, -1, channels)
-    shifts = 2 * torch.arange(keys.planes, device=q.device, dtype=keys.codes.dtype)[:, None]
+    places = 4 ** torch.arange(keys.planes, device=q.device)[:, None]
+    masks = (3 * places).to(keys.codes.dtype)
     size, parts = max(1, (2**19 if q.is_cpu else 2**24) // (batch * kv_heads * channels * GROUP)), []
     for first in range(0, groups, size):
         codes, step, low = keys.groups(first, first + size)
-        numbers = (codes[:, :, :, None] >> shifts & 3).float().view(batch, kv_heads, -1, GROUP, channels)
-        found = (rows * step[:, :, :, None]) @ numbers.mT + rows @ low[..., None].float()
+        # Codes stay in their places within a word, which is much faster, and the queries make up for that.
+        numbers = codes.reshape(*step.shape[:3], 1, -1) & masks
+        numbers = (numbers.int() & 0xFFFF if keys.planes == 8 else numbers).float().unflatten(4, (GROUP, -1))
+        stepped = (rows * step[:, :, :, None]).unflatten(4, (keys.planes, -1)).div_(places).transpose(3, 4)
+        found = (stepped @ numbers.mT).sum(3) + rows @ low[..., None].float()
         parts.append(found.transpose(2, 3).flatten(3))
     hidden = ~valid[:, None]
     scores = capped(torch.cat(parts, 3).mul_(scale), softcap).masked_fill_(hidden[:, :, None], -torch.inf)
