@@ -52,9 +52,15 @@ class Ops(TorchDispatchMode):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"kv": "offload"}, {"kv": "int8"}, {"kv": "int4", "kv_kwargs": {"offload": True}}, {"kv": "offload", "decode": "sparse", "dense_below": 0}],
+    [
+        {},
+        {"kv": "offload"},
+        {"kv": "int8"},
+        {"kv": "int4", "kv_kwargs": {"offload": True}},
+        {"kv": "offload", "decode": "sparse", "dense_below": 0},
+    ],
     ids=str,
-)  # fmt: skip
+)
 @pytest.mark.slow
 def test_a_step_is_as_cheap_after_a_hundred_turns(options):
     (stock, ours), ids, counts = pair(**options), prompt(3300), []

@@ -13,6 +13,7 @@ from minference_like.commands import main
 from minference_like.compat.moved import MOVED
 from minference_like.patches.registry import FAMILIES, TESTED
 from minference_like.patterns import PATTERNS
+from minference_like.patterns.decoding import DECODINGS
 from minference_like.utils.settings import option_names
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -96,4 +97,7 @@ def test_every_option_and_family_is_documented():
     options, models = ((ROOT / "docs" / name).read_text("utf-8") for name in ("options.md", "models.md"))
     names = {name for table in (PATTERNS, CACHES) for key, kind in table.items() for name in (key, *option_names(kind))}
     assert [name for name in names if f"`{name}" not in options] == []
+    decoding = (ROOT / "docs/decoding.md").read_text("utf-8")
+    assert all(f'`"{key}"`' in decoding for key in DECODINGS)
+    assert [name for kind in DECODINGS.values() for name in option_names(kind) if f"`{name}" not in decoding] == []
     assert [name for name in TESTED if f"`{name}`" not in models] == []

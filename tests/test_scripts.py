@@ -67,3 +67,25 @@ def test_speed_script_names_back_ends_and_separates_the_phases(tmp_path, tiny_fo
     ].keys()
     assert all("speed_up" in record for record in results.values()) and ("generation", "stock-chunked") in results
     assert (tmp_path / "results/speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_decoding_script(tmp_path, tiny_folder):
+    for measure in ("quality", "drafts", "speed"):
+        script(
+            "decoding.py",
+            measure,
+            "reference",
+            "--model",
+            tiny_folder,
+            "--tokens",
+            "4K",
+            "--new-tokens",
+            6,
+            cwd=tmp_path,
+        )
+    quality, greedy, sampled, *speeds = map(json.loads, (tmp_path / "results/decoding.jsonl").read_text().splitlines())
+    assert quality["kl"] > 0 and quality["density"] < 0.1
+    assert greedy["same_tokens"] and sampled["same_tokens"] and greedy["accepted"] is not None
+    assert {"stock", "stock-offloaded", "stock-int4", "offload-verified"} <= {record["name"] for record in speeds}
+    assert all("speed_up" in record or "peer_unavailable" in record for record in speeds)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import CompileConfig, StaticCache
 
 import minference_like as ml
+from minference_like.memory import usage
 
 SPARSE = dict(decode="sparse", decode_kwargs={"share": 0.1, "n_local": 8}, dense_below=0)
 OPTIONS = [
@@ -194,3 +195,45 @@ def test_a_compiled_model_still_reads_prompts_and_growing_caches():
     stock, ours = pair()
     ours.forward = torch.compile(ours.forward, backend="eager")
     same_generation(ours, stock, input_ids=prompt(20))
+
+
+def test_steps_keep_the_guards_of_a_growing_cache():
+    stock, ours = pair()
+    cache, ids = StaticCache(ours.config, 64), prompt(23)
+    ours(ids[:, :20], **on(cache))
+    ours(ids[:, 20:21], **on(cache))
+    with pytest.raises(ml.InputError, match="attention_mask has 21 columns"):
+        ours(ids[:, 21:22], attention_mask=torch.ones(1, 21), **on(cache))
+    hook = ours.lm_head.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ours(ids[:, 21:22], **on(cache))
+    hook.remove()
+    close(ours(ids[:, 21:22], **on(cache)).logits, stock(ids).logits[:, 21:22])
+    cache.layers[1].crop(-2)
+    with pytest.raises(ml.InputError, match="Crop them to one length"):
+        ours(ids[:, 22:], **on(cache))
+
+
+def test_sparse_steps_do_not_depend_on_what_the_cache_held_before():
+    _, ours = pair(**{**SPARSE, "dense_below": 100})
+    used, fresh = StaticCache(ours.config, 260), StaticCache(ours.config, 260)
+    generated(ours, input_ids=prompt(50), **on(used))
+    used.reset()
+    close(*(generated(ours, input_ids=prompt(250), **on(cache))[1] for cache in (fresh, used)))
+    assert ml.report(ours).decode_density < 0.5
+
+
+def test_sparse_steps_refuse_a_window_that_they_would_reach():
+    _, ours = pair("mistral", {"sliding_window": 260}, **SPARSE)
+    with pytest.raises(ml.UnsupportedCallError, match="sliding window"):
+        ours.generate(prompt(250), max_new_tokens=100, cache_implementation="static")
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("kv", ["auto", "offload", "int4"])
+def test_the_plan_counts_the_room_that_stays_on_the_gpu(kv, monkeypatch):
+    monkeypatch.setattr(usage, "can_spill", lambda device: True)
+    _, ours = pair(kv=kv, max_memory="5MiB")
+    ours(prompt(300), **on(StaticCache(ours.config, 400)))
+    with pytest.raises(ml.DoesNotFitError, match="static cache"):
+        ours(prompt(300), **on(StaticCache(ours.config, 16000)))

@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import torch
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from support import FAMILIES, byte_tokenizer, cache_of, close, generated, on, padded, pair, prompt, tiny
 from tiny_types import tiny_type
 from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
 
 import minference_like as ml
+from minference_like.memory import usage
 from minference_like.memory.placement import Placer
 from minference_like.patches.drafting import best_length
 
@@ -42,7 +44,7 @@ def test_windows_slide_only_over_checked_tokens(name):
 @pytest.mark.slow
 def test_a_quantised_cache_is_rounded_when_dense_decoding_would_round_it(kv):
     options = dict(kv=kv, kv_kwargs={"group_size": 16, "residual_length": 0})
-    same_with_drafts(pair(**VERIFIED, **options)[1], pair(decode="dense", **options)[1], 60, input_ids=prompt(250))
+    same_with_drafts(pair(**VERIFIED, **options)[1], pair(decode="dense", **options)[1], 60, input_ids=prompt(256))
 
 
 def test_padded_rows_that_end_at_different_times():
@@ -95,6 +97,7 @@ def test_processors_criteria_streamers_and_hooks_see_one_token_at_a_time():
     assert ml.report(models[1]).tokens == 5
 
 
+@pytest.mark.filterwarnings("ignore:.*hooks within the model")
 def test_an_interrupt_in_a_draft_leaves_the_cache_as_it_was():
     stock, ours = pair(**VERIFIED, kv="offload")
     ids, calls = prompt(260), []
@@ -119,6 +122,7 @@ def test_a_document():
     assert document.ask("Who?", 40) == document.ask("Who?", 40) == expected and ml.report(model).accepted > 0
 
 
+@pytest.mark.filterwarnings("ignore:.*hooks within the model")
 def test_drafts_lengthen_with_acceptance_and_shorten_with_their_cost():
     assert best_length(0.2, 0.03, 32) < best_length(0.7, 0.03, 32) < best_length(0.95, 0.03, 32)
     assert best_length(0.95, 0.5, 32) < best_length(0.95, 0.03, 32)
@@ -158,3 +162,52 @@ def test_auto_does_not_draft_for_a_small_cache():
     _, ours = pair(**{**VERIFIED, "decode": "auto"}, kv="offload")
     generated(ours, 20, input_ids=prompt(250))
     assert ml.report(ours).accepted is None
+
+
+def test_auto_takes_dense_steps_for_a_hook_that_steers_and_verified_warns(monkeypatch):
+    def steer(module, args, out):
+        out[:, -1] += 1
+
+    monkeypatch.setattr(Placer, "drafting_pays", lambda *_: True)
+    stock, ours = pair(**{**VERIFIED, "decode": "auto"}, kv="offload")
+    for model in (stock, ours):
+        model.model.layers[0].register_forward_hook(steer)
+    close(*(generated(model, 20, input_ids=prompt(250))[1] for model in (ours, stock)))
+    with pytest.warns(ml.MinferenceWarning, match="hooks within the model"):
+        generated(ml.patch(ours, **VERIFIED), input_ids=prompt(250))
+
+
+def test_adapters():
+    ids, settings = prompt(250), dict(task_type="CAUSAL_LM")
+    stock = get_peft_model(tiny(), PromptTuningConfig(num_virtual_tokens=4, **settings)).eval()
+    same_with_drafts(ml.patch(copy.deepcopy(stock), **VERIFIED), stock, input_ids=ids)
+    activated = LoraConfig(alora_invocation_tokens=ids[0, -3:].tolist(), target_modules=["v_proj"], **settings)
+    with pytest.raises(ml.UnsupportedCallError, match="activated LoRA"):
+        generated(ml.patch(get_peft_model(tiny(), activated).eval(), **VERIFIED), input_ids=ids)
+
+
+def test_no_draft_straddles_the_switch_of_longrope():
+    factors = dict(short_factor=[1.0] * 8, long_factor=[4.0] * 8, original_max_position_embeddings=256)
+    config = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, "factor": 64.0, **factors}}
+    (stock, ours), inputs = pair("llama", config, **VERIFIED), padded(300, 245)
+    same_with_drafts(ours, stock, **{name: x[1:] for name, x in inputs.items()})
+
+
+@pytest.mark.filterwarnings("ignore:Ran out of memory")
+@pytest.mark.slow
+def test_memory_may_run_out_anywhere_in_a_draft_or_its_check(monkeypatch):
+    monkeypatch.setattr(usage, "can_spill", lambda device: True)
+    stock, ours = pair(**VERIFIED)
+    ids, forward, calls = prompt(250), ours.model.layers[1].mlp.forward, []
+    expected = generated(stock, 8, input_ids=ids)[1]
+
+    def failing(x):
+        calls.append(None)
+        if len(calls) == failure:
+            raise torch.OutOfMemoryError
+        return forward(x)
+
+    ours.model.layers[1].mlp.forward = failing
+    for failure in range(2, 11):  # noqa: B007
+        calls.clear()
+        close(generated(ours, 8, input_ids=ids)[1], expected)

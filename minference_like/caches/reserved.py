@@ -52,8 +52,9 @@ class ReservedLayer(CacheLayer):
 
     def publish(self, counter: Tensor) -> None:
         store = self.store
-        if store.length != self.stepped_from:  # A sparse step's columns were laid out for the earlier length.
+        if store.length != self.stepped_from:  # The next step checks the cache, and lays out what it reads, again.
             store.forget_prepared(only_if="columns")
+            store.prepared.pop("static", None)
         if self.captured is not None and self.captured is not store.prepared:
             self.captured = None
             warn("The static cache's buffers have moved, so a CUDA graph of its steps is stale. Capture it again.")

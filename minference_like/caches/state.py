@@ -29,7 +29,7 @@ class Generation:
     chunk_tokens: int = 0  # `prefill_chunk_size`, for each row.
     repeats_cache: bool = False  # The prompt begins with the tokens that are cached already.
     prompt_length: int | None = None  # Known once the prompt has run. Every later call is decoding, however long.
-    beams: int = 1
+    copies: int = 1  # The rows come in runs of this many that are known to be alike at first, as beams are.
     ids: Tensor | None = None  # All tokens so far, as the logits processors get them.
     stepper: Any = None  # If set, it is called in place of the model's forward for each token after the first.
 
@@ -65,7 +65,8 @@ class CacheState:
     capacity: int = 0  # Of a static cache.
     counters: Tensor | None = None  # [layers]: a static cache's length, for steps that can be replayed.
     handle: Tensor | None = None  # By this, on the host, a compiled step finds the cache again in `LIVE`.
-    owner: int = 0  # The `id` of the patch that such steps belong to.
+    owner: object = None  # The `key` of the patch that such steps belong to.
+    stepped: bool = False  # Such a step has counted its token, and the head has yet to finish.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes no part in the calls that are running."""

@@ -317,7 +317,7 @@ class Store:
         self.length = length
 
     def seek(self, length: int) -> None:
-        """Move the end within the tail, back over drafted tokens or forwards over checked ones. They stay as they are."""
+        """Move the end within the tail, back over drafted tokens or forwards over checked ones, and keep them."""
         assert self.tail is not None and self.tail.start <= length <= self.tail.stop
         self.length = length
 

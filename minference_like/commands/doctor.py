@@ -26,7 +26,7 @@ def _version(package: str) -> str:
 def _describe(device: Any) -> Iterator[tuple[str, str]]:
     import torch
 
-    from ..kernels import devices, engine, library
+    from ..kernels import devices, engine, gather, library, votes
     from ..kernels.selfcheck import Problem
     from ..memory import usage
 
@@ -46,6 +46,11 @@ def _describe(device: Any) -> Iterator[tuple[str, str]]:
             label,
             ", then ".join(f"{name} ({f'FAILS: {why}' if why else 'self-check passed'})" for name, why in verdicts),
         )
+    if not reason:
+        packed = engine.failure("triton-packed", Problem(device, dtype, 4, 128, 128, decoding=True, bits=4))
+        why = votes.failure(device, dtype, 4, 128, None) or gather.failure(device, dtype, 128, 0, False)
+        for label, found in (("  quantised decoding", packed), ("  sparse decoding", why)):
+            yield label, f"triton ({f'FAILS: {found}' if found else 'self-check passed'})"
 
 
 def run(arguments: argparse.Namespace) -> None:

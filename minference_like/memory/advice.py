@@ -60,7 +60,7 @@ def about_not_fitting(
     if option := smaller_cache(shape, job, devices, host_limit, all_on_card=False):
         remedies.append(f"kv={option!r} (lossy)")
     if job.future and all(p.fits for p in fit_all(shape, policy, replace(job, future=0), devices, host_limit)):
-        remedies.append("a smaller max_new_tokens")
+        remedies.append("a smaller max_new_tokens" + " or static cache" * job.is_static)
     if job.share is not None and all(
         p.fits for p in fit_all(shape, policy, replace(job, share=None), devices, host_limit)
     ):

@@ -37,6 +37,7 @@ class Job:
     share: float | None = (
         None  # Of the tokens that a sparse step reads. None if the keys get no 2-bit copy for such steps.
     )
+    is_static: bool = False  # All future tokens stay on the GPU, unrounded, and outlast a sliding window.
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,9 @@ class _Search:
         indexed = (layer for layer in layers if layer.stores_kv and layer.lossy and self.policy.skims)
         total += job.batch * sum(self.policy.index_bytes(layer.geometry, keys + job.future) for layer in indexed)
         total += min(chunk, tokens) * shape.hidden * size if hidden_on_host else self.hidden
+        if job.is_static:
+            apart = (x for x in layers if x.stores_kv and (offloads or x.policy(self.policy).rounds or x.window < END))
+            total += job.batch * job.future * sum(layer.geometry.token_bytes for layer in apart)
         if job.share is None or not job.keeps_cache:
             return total
         sparse = [layer for layer in layers if layer.lossy and layer.heads]

@@ -158,7 +158,7 @@ class Placer:
         if job.share is not None and not needs_index and not all(p.fits for p in placements):
             job = replace(job, share=None)
             placements = fit_all(shape, policy, job, room, host)
-        if not is_prompt and not all(p.fits for p in placements):  # Near the end of memory, go one token at a time.
+        if not (is_prompt or job.is_static or all(p.fits for p in placements)):  # Near the end, one token at a time.
             job = replace(job, future=0)
             placements = fit_all(shape, policy, job, room, host)
         if not all(p.fits for p in placements):

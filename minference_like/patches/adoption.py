@@ -163,7 +163,7 @@ def adopt(cache: Any, spec: ModelSpec, policy: Policy) -> CacheState:
             if isinstance(held, Tensor):
                 view[index] = held
         cache.linear_cache = view
-    cache.layers, state.capacity, state.owner = layers, capacity, 0
+    cache.layers, state.capacity, state.owner = layers, capacity, None
     state.attention = {x.index: layers[x.index] for x in spec.layers if x.stores_kv}
     state.recurrent = {x.index: layers[x.index] for x in spec.layers if x.recurrent}
     state.adopted, state.planned_for = (list(layers), policy, spec.layout), (0, 0)

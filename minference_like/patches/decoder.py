@@ -146,7 +146,7 @@ def _transaction(original: Callable[..., Any], patch: Patch, cache: Any, kwargs:
             return _forward(original, patch, cache, kwargs)
     finally:
         if (state := getattr(cache, ATTRIBUTE, None)) is not None and state.capacity:
-            LIVE[id(patch)], state.owner = patch, id(patch)
+            LIVE[id(patch)], state.owner = patch, patch.key
             state.publish()
 
 
@@ -166,9 +166,9 @@ def _forward(original: Callable[..., Any], patch: Patch, cache: Any, kwargs: dic
             prefill.bar.close()
     for device in set(prefill.layer_devices):
         devices.synchronize(device)
-    if (generation := call.state.generation) and generation.beams > 1 and not call.metadata.past:
+    if (generation := call.state.generation) and generation.copies > 1 and not call.metadata.past:
         for layer in call.state.attention.values():
-            layer.store.note_copies(generation.beams)
+            layer.store.note_copies(generation.copies)
     patch.placer.lend(output[0])
     patch.report = _report(call, prefill, time.perf_counter() - began, record)
     if patch.options.after_prompt is not None:

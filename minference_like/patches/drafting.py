@@ -19,7 +19,7 @@ from ..caches.state import CacheState
 from ..errors import UnsupportedCallError
 from ..memory.fit import DECODE_AHEAD
 from ..patterns.decoding import Layout, Verified
-from . import planning
+from . import planning, refusals
 from .spec import ModelSpec, rope_types
 from .state import Patch
 
@@ -50,6 +50,7 @@ def why_not_drafted(spec: ModelSpec, policy: Policy) -> str | None:
         "recurrent layers, whose state cannot go back to the middle of a draft": any(x.recurrent for x in spec.layers),
         "dynamic RoPE, under which one pass over many tokens differs from steps": "dynamic" in rope_types(spec),
         "Dual Chunk Attention": spec.dual_chunk is not None,
+        "activated LoRA, which counts from the end of a call": refusals.has_activated_lora(spec.top),
         "tensor parallelism": spec.shards > 1,
         "a model whose forward does not take logits_to_keep": spec.head is not spec.top,
         "a cache that evicts or skims": policy.evicts or policy.skims,
@@ -81,6 +82,19 @@ def _advanced(kwargs: dict[str, Any], tokens: Tensor, first: int) -> dict[str, A
     return {**kwargs, **changed}
 
 
+def _go_back(state: CacheState, length: int) -> bool:
+    """Returns whether the later tokens are still in the tails. If memory ran short, they may have left for the host."""
+    in_tails = all(x.store.tail is not None and x.store.tail.start <= length for x in state.attention.values())
+    for layer in state.attention.values():
+        (layer.store.seek if in_tails else layer.truncate)(length)
+    return in_tails
+
+
+def _marks(state: CacheState) -> list[tuple[int, int]]:
+    """They change if something else has used the cache."""
+    return [(layer.store.length, id(layer.store.tail)) for layer in state.attention.values()]
+
+
 class Drafter:
     """It stands in for the model's forward in one call of `generate`."""
 
@@ -94,27 +108,27 @@ class Drafter:
         self.drafted = self.kept = 0
         self.expected: list[list[int]] = []  # The drafted tokens that the loop has not reached, for all rows.
         self.ready: list[Any] = []  # The model's output after each of them.
-        self.marks: list[tuple[int, object]] = []
+        self.marks: list[tuple[int, int]] = []
 
     def note_processors(self, processors: list[Any]) -> None:
         self.processors = [processor for processor in processors if type(processor) in _STATELESS]
 
     def __call__(self, forward: Callable[..., Any], patch: Patch, state: CacheState, kwargs: dict[str, Any]) -> Any:
-        stores = [layer.store for layer in state.attention.values()]
-        if self.expected and self.marks == [(x.length, x.tail and id(x.tail)) for x in stores]:
+        if self.expected and self.marks == _marks(state):
             if kwargs["input_ids"][:, 0].tolist() == self.expected.pop(0):
                 self.hits, self.kept = self.hits + 1, self.kept + 1
-                return self._next(patch, stores, self.ready.pop(0), state.length + 1)
+                for layer in state.attention.values():
+                    layer.store.seek(layer.store.length + 1)
+                return self._hand_out(patch, state, self.ready.pop(0))
             self.misses += 1
         self.expected, self.ready, start = [], [], state.length
         if (layout := self._layout(patch, state, kwargs)) is None:
             return forward(**kwargs)
         recording = {layer: layer.record_past for layer in state.attention.values()}
         try:
-            tokens = self._draft(forward, patch, state, kwargs, layout)
+            tokens = self._draft(forward, state, kwargs, layout)
             state.drafting, density = None, patch.decode_density
-            for layer in recording:
-                layer.truncate(start)
+            _go_back(state, start)
             output = forward(**_advanced(kwargs, tokens, 0))
         finally:
             state.drafting = None
@@ -122,30 +136,18 @@ class Drafter:
                 layer.record_past = was
         patch.decode_density, self.drafted = density, self.drafted + tokens.shape[1] - 1
         first, *rest = (type(output)(**{**output, "logits": x}) for x in output.logits.split(1, 1))
-        if all(x.tail is not None and x.tail.start <= start for x in stores):
+        if _go_back(state, start + 1):  # So the cache is right whenever the loop stops.
             self.expected, self.ready = tokens[:, 1:].T.tolist(), rest
-        else:  # Memory ran short, and layers left for the host with the draft in them.
-            for layer in recording:
-                layer.truncate(start + 1)
-        return self._next(patch, stores, first, start + 1)
+        return self._hand_out(patch, state, first)
 
-    def _next(self, patch: Patch, stores: list[Any], output: Any, length: int) -> Any:
-        """The cache ends at the token that was asked for, so it is right whenever the loop stops."""
-        for store in stores:
-            if store.length != length:
-                store.seek(length)
-        self.marks = [(x.length, x.tail and id(x.tail)) for x in stores]
+    def _hand_out(self, patch: Patch, state: CacheState, output: Any) -> Any:
+        self.marks = _marks(state)
         patch.accepted = self.kept / self.drafted if self.drafted else None
         return output
 
     def _layout(self, patch: Patch, state: CacheState, kwargs: dict[str, Any]) -> Layout | None:
         """What a draft would read, or None if this token takes a dense step."""
-        ids, mask, generation, length = (
-            kwargs.get("input_ids"),
-            kwargs.get("attention_mask"),
-            state.generation,
-            state.length,
-        )
+        ids, mask, length = kwargs.get("input_ids"), kwargs.get("attention_mask"), state.length
         others = [name for name, x in kwargs.items() if isinstance(x, Tensor) and name not in _LENGTHENED]
         if others or ids is None or ids.shape[1] != 1 or (mask is not None and mask.dim() != 2):
             if self.options.required:
@@ -154,55 +156,59 @@ class Drafter:
         if not self.options.required and length >= self.next_look:
             self.next_look = length + DECODE_AHEAD
             self.pays = planning.drafting_pays(patch, state, len(ids), self.options.share)
-        assert generation is not None
-        if not self.pays or self._most(patch, state) < 1:
+        if not self.pays or self._most(state) < 1:
             return None
         starts = [0] * len(ids) if mask is None else mask.bool().int().argmax(1).tolist()
+        if "longrope" in rope_types(patch.spec):  # One pass would give all of its tokens the frequencies of the last.
+            positions = kwargs.get("position_ids")
+            ahead = planning.longrope_switch(patch.spec) - (length if positions is None else int(positions.max()))
+            if 0 <= ahead <= self.options.max_draft + 1:
+                return None
         layout = self.options.layout(starts, length + 1, patch.options.dense_below)
         slides = any(
             patch.spec.layers[index].window <= length + self.options.max_draft for index in patch.spec.lossy_layers
         )
         return layout if layout.skipped and not slides else None
 
-    def _most(self, patch: Patch, state: CacheState) -> int:
+    def _most(self, state: CacheState) -> int:
         """The longest draft of any use. The token that is being read has yet to enter the cache."""
         assert state.generation is not None
         to_come, most = state.generation.tokens_to_come(state.length + 1), self.options.max_draft
-        if "longrope" in rope_types(patch.spec) and state.length <= planning.longrope_switch(patch.spec) + most:
-            return 0  # One pass would give all of its tokens the frequencies of the last.
         return most if to_come is None else min(most, to_come - 1)
 
-    def _draft(
-        self, forward: Callable[..., Any], patch: Patch, state: CacheState, kwargs: dict[str, Any], layout: Layout
-    ) -> Tensor:
+    def _draft(self, forward: Callable[..., Any], state: CacheState, kwargs: dict[str, Any], layout: Layout) -> Tensor:
         """The token that is being read, and the guesses at those after it."""
-        assert state.generation is not None and state.generation.ids is not None
+        assert state.generation is not None
         start, tokens, ids = state.length, kwargs["input_ids"], state.generation.ids
-        self.hits, self.misses = _MEMORY * self.hits + 0.1, _MEMORY * self.misses + 0.01
-        acceptance, density = self.hits / (self.hits + self.misses), layout.density(start + 1)
-        count, generator = best_length(acceptance, density, self._most(patch, state)), self._generator(ids.device)
+        if ids is None:  # An adapter has prepared the inputs itself, so the processors cannot be given the text.
+            ids, self.processors = tokens, []
+        self.hits, self.misses = _MEMORY * self.hits, _MEMORY * self.misses
+        acceptance, density = self.hits / (self.hits + self.misses + 0.1), layout.density(start + 1)
+        count, generator = best_length(acceptance, density, self._most(state)), self._generator(ids.device)
         ended = self._has_ended(tokens, None)
         state.drafting = layout
         while tokens.shape[1] <= count and not (tokens.shape[1] > 1 and all(ended)):
             logits = forward(**_advanced(kwargs, tokens[:, -1:], tokens.shape[1] - 1)).logits
             if tokens.shape[1] == 1:  # A draft stays within the tails, so no token of it is rounded or sent away.
                 for layer in state.attention.values():
-                    layer.record_past, count = True, min(count, layer.store.tail.stop - start - 1)  # type: ignore[union-attr]
+                    tail, layer.record_past = layer.store.tail, True
+                    count = min(count, tail.stop - start - 1) if tail and tail.start <= start else 0
                 if not count:
                     break
-            scores = logits[:, -1].to(ids.device, torch.float32, copy=True)
-            for processor in self.processors:
-                scores = processor(ids, scores)
-            token = (
-                scores.argmax(-1, keepdim=True)
-                if generator is None
-                else torch.multinomial(scores.softmax(-1), 1, generator=generator)
-            )
+            token = self._guess(ids, logits, generator)
             if any(ended) and self.pad is not None:  # The loop pads a row that has ended.
                 token[torch.tensor(ended, device=token.device)] = self.pad.to(token.device)
             ids, tokens = torch.cat([ids, token], 1), torch.cat([tokens, token.to(tokens.device)], 1)
             ended = self._has_ended(token, ended)
         return tokens
+
+    def _guess(self, ids: Tensor, logits: Tensor, generator: torch.Generator | None) -> Tensor:
+        scores = logits[:, -1].to(ids.device, torch.float32, copy=True)
+        for processor in self.processors:
+            scores = processor(ids, scores)
+        if generator is None:
+            return scores.argmax(-1, keepdim=True)
+        return torch.multinomial(scores.softmax(-1), 1, generator=generator)
 
     def _has_ended(self, tokens: Tensor, earlier: list[bool] | None) -> list[bool]:
         if not self.ends or (earlier is None and len(tokens) == 1):

@@ -15,6 +15,7 @@ from . import drafting
 from .adoption import adopt, new_cache, why_not_static
 from .changes import follow_changes
 from .compat import CACHE, find_cache
+from .hooks import has_inner_hooks
 from .replay import Replay
 from .state import Patch
 
@@ -125,10 +126,16 @@ def _stepper(patch: Patch, state: CacheState, config: Any, mode: str) -> Any:
     if isinstance(decoding, Verified):
         cause = drafting.why_not_this_call(config, mode) or drafting.why_not_drafted(patch.spec, patch.options.policy)
         cause = "a static cache" if state.capacity else cause
-        if cause is None:
-            return drafting.Drafter(decoding, config)
-        if decoding.required:
+        if cause is not None and decoding.required:
             raise drafting.refuse(cause)
+        hooked = cause is None and has_inner_hooks(patch.spec.top)
+        if hooked and decoding.required:
+            warn(
+                "Under decode='verified', hooks within the model see drafts, and several tokens at once. One that "
+                "changes only a call's last token gives other results. Patch with decode='dense' for such a hook."
+            )
+        if cause is None and (decoding.required or not hooked):
+            return drafting.Drafter(decoding, config)
     by_default = config.compile_config is None and not (config.disable_compile or config.output_hidden_states)
     return Replay() if state.capacity and by_default and mode not in ("assisted_generation", "custom") else None
 
@@ -156,7 +163,9 @@ def prepare_cache(
         state.settle()
         repeats_cache = bool(state.generation and state.generation.repeats_cache)
         stepper = _stepper(patch, state, config, "custom" if _IS_CUSTOM.get() else mode.value)
-        state.generation = Generation(config.max_new_tokens, chunk_tokens, repeats_cache, None, config.num_beams or 1)
+        beams = config.num_beams or 1
+        copies = beams if beams > 1 and not (_IS_CUSTOM.get() or has_inner_hooks(patch.spec.top)) else 1
+        state.generation = Generation(config.max_new_tokens, chunk_tokens, repeats_cache, copies=copies)
         state.generation.stepper = stepper
     elif chunk_tokens:
         warn("prefill_chunk_size has no effect with use_cache=False. Patch with chunk_size= instead.")

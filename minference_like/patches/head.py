@@ -133,8 +133,15 @@ def forward(original: Callable[..., Any], patch: Patch, names: tuple[str, ...], 
         return generation.stepper(original, patch, state, kwargs)
     if not is_step:
         return _transaction(original, patch, cache, kwargs)
-    with Transaction(cache):
-        return _step(original, patch, kwargs)
+    if state is not None:
+        state.stepped = False
+    try:
+        with Transaction(cache):
+            return _step(original, patch, kwargs)
+    except BaseException:
+        if state is not None and state.stepped:
+            state.counters.sub_(1)
+        raise
 
 
 def _step(original: Callable[..., Any], patch: Patch, kwargs: dict[str, Any]) -> Any:

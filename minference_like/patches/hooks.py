@@ -14,6 +14,11 @@ def forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
+def has_inner_hooks(model: nn.Module) -> bool:
+    """Whether someone watches or changes what happens within the model's forward."""
+    return bool(foreign_hooks(part for part in model.modules() if part is not model))
+
+
 def foreign_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:
     """Transformers leaves its own hooks in place. They do nothing unless hidden states are asked for."""
     return [x for x in forward_hooks(modules) if not str(getattr(x, "__module__", "")).startswith("transformers.")]

@@ -39,7 +39,7 @@ def arrange(patch: Patch, state: CacheState, job: Job, is_prompt: bool, text_onl
     spec, limits = patch.spec, patch.options.limits
     # A recurrent layer's count of earlier tokens would meet positions on the host.
     shape = _shape(spec, text_only and not (job.past and state.recurrent))
-    decoding = patch.options.decoding
+    decoding, job = patch.options.decoding, replace(job, is_static=bool(state.capacity))
     indexed = state.drafting is not None or any(layer.store.index for layer in state.attention.values())
     if isinstance(decoding, SparseSteps) and (decoding.required or indexed):
         job = replace(job, share=decoding.share)

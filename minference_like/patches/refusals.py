@@ -129,7 +129,8 @@ def check_run(call: Call, kwargs: dict[str, Any]) -> None:
         )
     if call.evicts and any(metadata.has_gaps(row, metadata.length) for row in rows):
         raise UnsupportedCallError("An evicting cache needs padding on the left. Set tokenizer.padding_side = 'left'.")
-    slides = any(spec.layers[index].window < metadata.length for index in spec.lossy_layers)
+    reach = call.state.capacity or metadata.length  # The steps on a static cache do not come here.
+    slides = any(spec.layers[index].window < reach for index in spec.lossy_layers)
     shifts = spec.dual_chunk is not None and metadata.length - min(metadata.starts) > spec.dual_chunk.period
     if drops and (slides or shifts):
         feature = "a sliding window shorter than the context" if slides else "Dual Chunk Attention past its first chunk"
@@ -144,7 +145,7 @@ def check_run(call: Call, kwargs: dict[str, Any]) -> None:
         )
 
 
-def _has_activated_lora(model: nn.Module) -> bool:
+def has_activated_lora(model: nn.Module) -> bool:
     configs = getattr(model, "peft_config", {})
     names = {name for name, config in configs.items() if getattr(config, "alora_invocation_tokens", None)}
     adapted: list[Any] = [x for x in model.modules() if hasattr(x, "lora_A")] if names else []
@@ -155,7 +156,7 @@ def check_chunks(prefill: Prefill, spec: ModelSpec, kwargs: dict[str, Any]) -> N
     """Some calls are right only in a single chunk."""
     if asked_for("output_router_logits", kwargs, spec.config):
         cause = "Router logits are not collected across chunks. Pass output_router_logits=False"
-    elif _has_activated_lora(spec.top):
+    elif has_activated_lora(spec.top):
         cause = "Activated LoRA counts from the prompt's end, which a chunk lacks. Unpatch the model"
     else:
         return

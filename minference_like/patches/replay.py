@@ -1,6 +1,7 @@
 """Under `generate`, the steps on a static cache replay as one CUDA graph. Recording it takes as long as one step."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..kernels import devices
 from ..memory import usage
 from ..memory.placement import device_of
 from . import refusals
-from .hooks import foreign_hooks
+from .hooks import has_inner_hooks
 from .spec import rope_types
 from .state import Patch
 
@@ -31,7 +32,7 @@ def why_not_replayed(patch: Patch, state: CacheState) -> str | None:
         return "this model's step waits for the host"
     if len({x.device for x in spec.top.parameters()} | {device_of(x) for x in spec.modules}) > 1:
         return "the model is on several devices"
-    if foreign_hooks(part for part in spec.top.modules() if part is not spec.top):
+    if has_inner_hooks(spec.top):
         return "a graph would skip the model's hooks"
     if any(piece.on_host and "columns" not in store.prepared for store in stores for piece in store.sealed):
         return "dense steps copy part of the cache from the host"
@@ -41,7 +42,7 @@ def why_not_replayed(patch: Patch, state: CacheState) -> str | None:
 
 
 class Replay:
-    """The first step prepares the cache, the second warms the recording stream up, and the third is recorded and checked."""
+    """The first step prepares the cache, the second warms a stream up, and the third is recorded and checked."""
 
     def __init__(self) -> None:
         self.tokens, self.steps, self.refused = 0, 0, False
@@ -71,6 +72,20 @@ class Replay:
             f"The static cache's steps are not replayed as a CUDA graph, because {reason}. They give the same tokens. "
             "Pass disable_compile=True, or leave the static cache out, to avoid this warning."
         )
+
+    def _warm_up(self, forward: Callable[..., Any]) -> Any:
+        """Recording a step that waits for the host would fail, and PyTorch does not always recover from that."""
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                output = forward(**self.inputs)
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        if any("called a synchronizing" in str(each.message) for each in caught):
+            self._refuse("this model's step waits for the host")
+        return output
 
     def _record(self, forward: Callable[..., Any]) -> None:
         graph = torch.cuda.CUDAGraph()
@@ -115,7 +130,7 @@ class Replay:
             try:
                 with torch.cuda.stream(side):
                     if self.steps == 2:
-                        return forward(**self.inputs)
+                        return self._warm_up(forward)
                     self._record(forward)
             except RuntimeError as error:
                 if self.steps == 2:

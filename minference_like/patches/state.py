@@ -1,5 +1,6 @@
 """What a patched model remembers between calls."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,7 +47,13 @@ class Patch:
     fused: dict[tuple[Any, ...], bool] = field(default_factory=dict)  # Whether each module passed its comparison.
     decode_density: float = 1.0
     accepted: float | None = None
+    serial: int = field(default_factory=itertools.count().__next__)
     traced: Any = None  # The call, while the compiler traces it.
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """An `id` alone could be that of an earlier patch, and a copy of the model has the same serial number."""
+        return id(self), self.serial
 
     def __post_init__(self) -> None:
         self.wrapped = self.spec  # `spec` may describe only its first layers for a while.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..caches.reserved import ReservedLayer
 from ..caches.state import LIVE, CacheState
+from ..errors import InputError
 from ..kernels import devices
 from ..kernels.engine import Engine
 from ..kernels.masks import Mask
@@ -56,7 +57,7 @@ def serves(patch: Patch, state: CacheState, kwargs: dict[str, Any]) -> bool:
     """Whether the call is one more token on a static cache that this patch has filled."""
     prompt, mask = kwargs.get("input_ids"), kwargs.get("attention_mask")
     prompt = kwargs.get("inputs_embeds") if prompt is None else prompt
-    if state.owner != id(patch) or not isinstance(prompt, Tensor) or prompt.dim() < 2 or prompt.shape[1] != 1:
+    if state.owner != patch.key or not isinstance(prompt, Tensor) or prompt.dim() < 2 or prompt.shape[1] != 1:
         return False
     if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2 and len(mask) == len(prompt)):
         return False
@@ -85,10 +86,14 @@ def forward(original: Callable[..., Any], patch: Patch, cache: Any, state: Cache
         else:
             CURRENT.reset(token)
     state.counters.add_(1)  # Last, so that a step which fails has not happened.
+    if not compiling:
+        state.stepped = True
     return output
 
 
-def _prepare(patch: Patch, state: CacheState, index: int, batch: int, valid: Tensor | None, new: Any) -> None:
+def _prepare(
+    patch: Patch, state: CacheState, index: int, batch: int, valid: Tensor | None, k: Tensor, v: Tensor
+) -> None:
     """Make room up to the capacity. This waits for the device, and happens once unless the cache is changed."""
     kv, store = state.attention[index], state.attention[index].store
     state.settle()
@@ -98,9 +103,10 @@ def _prepare(patch: Patch, state: CacheState, index: int, batch: int, valid: Ten
         if state.planned_for[0] != batch or state.planned_for[1] < state.capacity:
             job = Job(1, batch, length, max(0, state.capacity - length - 1), chunk_size=patch.options.chunk_size)
             planning.arrange(patch, state, job, is_prompt=False)
+        store.forget_prepared(only_if="columns")
         store.note_padding(valid if store.policy.rounds else None)
         kv.slide()
-        store.make_room(kv.as_piece(*new, length), batch, max(state.capacity, length + 1), at_once=True)
+        store.make_room(kv.as_piece(k, v, length), batch, max(state.capacity, length + 1), at_once=True)
         starts = [0] * batch if valid is None or devices.is_fake(valid) else valid.int().argmax(1).tolist()
         layout = planning.layout_of(patch, starts, length + 1)
         if layout is not None and index in patch.spec.lossy_layers:
@@ -109,19 +115,21 @@ def _prepare(patch: Patch, state: CacheState, index: int, batch: int, valid: Ten
             if known is None or known.layout != layout or known.until != state.capacity:
                 known = state.columns[store.device] = Columns(layout, state.capacity, store.device)
             store.prepared["columns"], patch.decode_density = known, layout.density(length + 1)
-        store.prepared["static"] = id(patch)
+        store.prepared["static"] = patch.key
     finally:
         state.publish()
 
 
-def _check_room(state: CacheState, kv: ReservedLayer, position: Tensor) -> None:
-    """The host counts the steps that it sees, and asks the device only when they may have filled the cache."""
+def _check_room(state: CacheState, kv: ReservedLayer, position: Tensor, mask: Tensor | None) -> None:
+    """The host counts the steps that it sees, and asks the device only when they may have passed the cache or mask."""
     kv.steps += 1
-    if kv.store.length + kv.steps > state.capacity and not devices.is_fake(position):
-        if devices.is_capturing(position.device):
-            return
-        if int(position) >= state.capacity:
-            raise refusals.cache_is_full(state.capacity)
+    room = state.capacity if mask is None else min(state.capacity, mask.shape[1])
+    if kv.store.length + kv.steps <= room or devices.is_fake(position) or devices.is_capturing(position.device):
+        return
+    if (past := int(position)) >= state.capacity:
+        raise refusals.cache_is_full(state.capacity)
+    if past >= room:
+        raise InputError(f"attention_mask has {room} columns, for {past} cached tokens and one more. Cover them all.")
 
 
 @torch.library.custom_op("minference_like::static_attention", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -149,9 +157,9 @@ def attend(
         valid = F.pad(mask.to(device, torch.bool), (0, state.capacity - mask.shape[1]), value=True)
     if layer.stores_kv:
         k, v = k.to(dtype), v.to(dtype)
-        if store.prepared.get("static") != id(patch) or store.lent or store.is_frozen or len(q) != store.rows:
-            _prepare(patch, state, index, len(q), valid, (k, v))
-        _check_room(state, kv, position)
+        if store.prepared.get("static") != patch.key or store.lent or store.is_frozen or len(q) != store.rows:
+            _prepare(patch, state, index, len(q), valid, k, v)
+        _check_room(state, kv, position, mask)
         if devices.is_capturing(device) and not (state.generation and state.generation.stepper):
             kv.captured = store.prepared
         at = (position - store.tail.start)[None]
