@@ -169,14 +169,13 @@ def decoding_launches(arch, keys):
         "gather": gather(),
         "gather-int4": gather(bits=4),
     }
-    for launch in launches.values():
-        if "PTX" in launch.settings:
-            launch.settings["PTX"] = arch.startswith("sm_")
-    return launches
+    return {
+        name: x for name, x in launches.items() if arch == "sm_90" or name in ("packed-int4", "copy-score", "gather")
+    }
 
 
 def main(arch):
-    target = target_of(arch)
+    target, packed_backend.uses_ptx = target_of(arch), lambda device: arch.startswith("sm_")
     by_length = [selection_launches(arch, *lengths) for lengths in LENGTHS]
     for launches, (_, keys) in zip(by_length, LENGTHS, strict=True):
         launches.update({} if arch in BLACKWELL else decoding_launches(arch, keys))

@@ -32,7 +32,7 @@ def check_decoding(kernels):
     general, packed = (kernels[name] for name in ("int4-decode 0", "packed-int4"))
     slow, fast = (facts["warps"] * len(facts["machine_loops"][0]) for facts in (general, packed))
     assert fast < slow / 3
-    for name in ("packed-int4", "packed-int8", "packed-e4m3", "copy-score"):
+    for name in (name for name in kernels if name.startswith(("packed", "copy-score"))):
         assert not {"I2F", "I2FP"} & set(kernels[name]["machine_loops"][0]), f"{name} converts its codes"
     assert kernels["gather"]["wide_loads"], "the bus needs loads of 16 bytes"
 

@@ -1,5 +1,6 @@
 """What a decoding step costs, counted in Python calls, ops, launches and bytes. Nothing here judges a time."""
 
+import copy
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 
 import minference_like as ml
+from minference_like import chat, samples
 from minference_like.harness.benchmarks import decoding
 from minference_like.harness.benchmarks.fake_card import fake_model
 from minference_like.harness.benchmarks.traffic import Traffic, bus_bytes
@@ -177,12 +179,12 @@ def test_modelled_decoding_moves_the_right_way():
 
 @pytest.mark.slow
 def test_verified_decoding_on_a_real_model_reads_five_times_less_from_the_host(smollm):
-    from minference_like import chat, samples
-
     model, tokenizer = ml.load(smollm)
-    ids, results = torch.tensor([chat.encode(tokenizer, samples.prose())[:3000]]), []
+    ids, results = torch.tensor([chat.encode(tokenizer, samples.prose())[:2100]]).to(model.device), []
+    cache = cache_of(model(ids[:, :-1], logits_to_keep=1))
     for decode in ("dense", "verified"):
         ml.patch(model, decode=decode, kv="offload", kv_kwargs={"host_attention": False})
         with bus_bytes() as counts:
-            results.append((generated(model, 48, input_ids=ids, min_new_tokens=48)[0], counts.total()))
+            tokens = generated(model, 48, input_ids=ids, min_new_tokens=48, **on(copy.deepcopy(cache)))[0]
+        results.append((tokens, counts.total()))
     assert results[0][0].equal(results[1][0]) and results[0][1] > 5 * results[1][1]

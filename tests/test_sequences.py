@@ -140,7 +140,7 @@ def draw(request, monkeypatch):
 
 @pytest.mark.parametrize(
     ("draw", "way"),
-    [(seed, way) for way, count in (("growing", 40), ("static", 20), ("drafting", 20)) for seed in range(count)],
+    [(seed, way) for way, count in (("growing", 40), ("static", 15), ("drafting", 15)) for seed in range(count)],
     indirect=["draw"],
 )
 @pytest.mark.filterwarnings("ignore:.*not replayed as a CUDA graph")

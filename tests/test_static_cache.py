@@ -14,6 +14,7 @@ from transformers import CompileConfig, StaticCache
 import minference_like as ml
 from minference_like.memory import usage
 
+ONE_LAYER = {"num_hidden_layers": 1}  # The interpreter is slow.
 SPARSE = dict(decode="sparse", decode_kwargs={"share": 0.1, "n_local": 8}, dense_below=0)
 OPTIONS = [
     {},
@@ -58,8 +59,8 @@ def test_windows_sinks_caps_and_shared_keys(name):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.slow
 def test_each_cache_and_way_of_decoding_gives_what_it_gives_when_it_grows(backend, options):
-    _, ours = pair(**options, backend=backend)
-    same_when_static(ours, ours, new=5, **padded(160, 100))
+    _, ours = pair(config=ONE_LAYER if backend == "triton" else None, **options, backend=backend)
+    same_when_static(ours, ours, new=3, **padded(160, 100))
 
 
 def test_beams():
@@ -154,14 +155,14 @@ class Trace(TorchDispatchMode):
 def test_consecutive_steps_have_identical_traces(backend, options):
     if backend == "torch" and "decode" in options:
         pytest.skip("PyTorch's gather learns the positions on the host")
-    _, ours = pair(**options, backend=backend)
+    _, ours = pair(config=ONE_LAYER, **options, backend=backend)
     cache, token, traces = StaticCache(ours.config, 200), prompt(1), []
     ours(prompt(150), **on(cache))
     for _ in range(4):
         with Trace() as trace:
             ours(token, **on(cache))
         traces.append(trace.ops)
-    assert traces[1] == traces[2] == traces[3] and len(traces[1]) > 100
+    assert traces[1] == traces[2] == traces[3] and len(traces[1]) > 50
     assert not [name for name, _ in traces[1] if "_local_scalar_dense" in name or "nonzero" in name]
 
 

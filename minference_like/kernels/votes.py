@@ -13,11 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import devices, selfcheck
+from . import devices, packed_backend, selfcheck
 from .engine import Engine
 from .launching import Launch, power_of_two, strides
 from .masks import capped, cdiv
-from .packed_backend import lows_of, uses_ptx
 
 GROUP = 64
 _SPLITS = 256  # The most programs that score one KV head.
@@ -90,15 +89,16 @@ def score_launch(
     q: Tensor, keys: RoughKeys, valid: Tensor, known: Tensor, scale: float, softcap: float | None
 ) -> Launch:
     (batch, kv_heads, tokens, words), heads = keys.codes.shape, q.shape[1]
-    run, block, rows = max(4, cdiv(tokens, _SPLITS * GROUP)), power_of_two(words), power_of_two(heads // kv_heads, 8)
+    run, block, ptx = max(4, cdiv(tokens, _SPLITS * GROUP)), power_of_two(words), packed_backend.uses_ptx(q.device)
+    rows = power_of_two(heads // kv_heads, 8 if ptx else 16)  # AMD's matrix cores take no fewer.
     settings = dict(
         scale=scale * math.log2(math.e), softcap=softcap and softcap * math.log2(math.e),
         groups=tokens // GROUP, run=run, heads=heads, **strides("q", q, "bh"), **strides("valid", valid, "b"),
         **strides("codes", keys.codes, "bh"), **strides("step", keys.step, "bh"),
-        GROUP_HEADS=heads // kv_heads, WIDTH=q.shape[3], WORDS=words, PLANES=keys.planes, PTX=uses_ptx(q.device),
+        GROUP_HEADS=heads // kv_heads, WIDTH=q.shape[3], WORDS=words, PLANES=keys.planes, PTX=ptx,
         ROWS=rows, BLOCK=block, num_warps=min(8, max(1, rows * block * keys.planes // 2048)), num_stages=3,
     )  # fmt: skip
-    lows = lows_of(q, keys.low[..., : q.shape[3]])
+    lows = packed_backend.lows_of(q, keys.low[..., : q.shape[3]])
     scores = q.new_empty(batch, heads, tokens, dtype=torch.float16 if q.element_size() == 2 else torch.float32)
     lses = q.new_empty(batch, heads, cdiv(tokens, run * GROUP), dtype=torch.float32)
     return Launch(
