@@ -5,11 +5,25 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BACKENDS, cache_of, close, generated, on, padded, pair, prompt, rows_equal_solo_runs, tiny
+from support import (
+    BACKENDS,
+    cache_of,
+    close,
+    generated,
+    needs_triton,
+    on,
+    padded,
+    pair,
+    prompt,
+    rows_equal_solo_runs,
+    tiny,
+)
 
 import minference_like as ml
+from minference_like.caches import CACHES
 from minference_like.caches.pyramidkv import PyramidKV
 from minference_like.harness.benchmarks import quality
+from minference_like.kernels import packed_backend
 from minference_like.kernels.engine import Engine
 from minference_like.kernels.masks import BlockList, Mask
 from minference_like.kernels.packed import Packed, pack
@@ -46,6 +60,24 @@ def test_kernels_read_packed_pieces_cut_anywhere(backend, bits, latent, listed):
     out, _ = Engine(backend).attend(q, Source(whole.split(100)).from_zero(5, 250), 0.2, Mask(225), blocks)
     k, v = (x.unpack()[:, :, 5:250].double() for x in (whole.keys, whole.values))
     close(out.double(), reference(q.double(), k, v, 0.2, Mask(225), blocks)[0], 1e-5)
+
+
+@needs_triton
+@pytest.mark.parametrize(("kv", "size"), [("int8", 1e-3), ("int4", 1.0), ("fp8", 30.0)])
+@pytest.mark.slow
+def test_the_packed_kernel_with_several_queries_a_sink_and_a_piece_that_was_cut(kv, size):
+    """Beside a sink, the other weights times the steps of small values lie below fp16's range."""
+    q, k, v = (torch.randn(2, heads, tokens, 64) for heads, tokens in ((4, 3), (2, 544), (2, 544)))
+    q[..., 0], k[:, :, 130, 0], valid = 4.0, 16.0, torch.rand(2, 600) > 0.2
+    valid[:, 130] = True
+    piece = CACHES[kv]().store(Piece(k[:, :, :512].half(), (v[:, :, :512] * size).half())).cut(128, 500)
+    mask = Mask(590, valid=valid)
+    assert packed_backend.suits(q.half(), piece, mask, None)
+    out, lse = packed_backend.attend(q.half(), piece, 0.125, mask)
+    k, v, own = piece.keys.unpack().double(), piece.values.unpack().double(), Mask(590, valid=valid[:, 128:500])
+    expected, expected_lse = reference(q.half().double(), k, v, 0.125, own)
+    close(out.double(), expected, 4e-3 * size)
+    close(lse.double(), expected_lse, 0.02)
 
 
 def test_decoding_never_unpacks_more_than_a_tile(monkeypatch):
