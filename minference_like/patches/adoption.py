@@ -115,7 +115,7 @@ def _converted(old: Any, blank: Any, policy: Policy, spec: LayerSpec, layers: in
 
 
 def _check(cache: Any, spec: ModelSpec, count: int) -> None:
-    plain = isinstance(cache, Cache) and type(cache).update is Cache.update
+    plain = isinstance(cache, Cache) and hasattr(cache, "layers") and type(cache).update is Cache.update
     pairs = list(zip(cache.layers, spec.layers, strict=False)) if plain else []
     if not plain or any(layer.stores_kv and type(old) not in _CONVERTIBLE for old, layer in pairs):
         raise UnsupportedCallError(
@@ -137,7 +137,7 @@ def _check(cache: Any, spec: ModelSpec, count: int) -> None:
 
 def adopt(cache: Any, spec: ModelSpec, policy: Policy) -> CacheState:
     """Layers that store keys and values become ours. All others stay Transformers' own."""
-    if isinstance(cache, Cache):
+    if isinstance(cache, Cache) and hasattr(cache, "layers"):
         state = CacheState.of(cache)
         if (state.offloads or cache.offloading) and not policy.offload:
             policy = replace(policy, offload=True)
