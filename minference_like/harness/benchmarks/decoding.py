@@ -25,7 +25,7 @@ Layers = Callable[[int], tuple[Tensor, Tensor]]  # A layer's keys and values, by
 PEERS: dict[str, Callable[[Any], Any]] = {
     "stock": lambda config: DynamicCache(config=config),
     "stock-offloaded": lambda config: DynamicCache(config=config, offloading=True),
-    "stock-int4": lambda config: QuantizedCache("hqq", config, nbits=4, axis_key=1, axis_value=1),
+    "stock-int4": lambda config: QuantizedCache("hqq", config, nbits=4),
 }
 METHODS: dict[str, dict[str, Any]] = {  # Options of `patch`. A name that ends in "-static" gets a static cache.
     "dense": {"decode": "dense"},
@@ -90,7 +90,9 @@ def race(
             with torch.no_grad():
                 record |= _turns(model, fill(model, cache, layers, tokens), ids, new_tokens, runs, seconds)
         except Exception as error:  # One that cannot run here must not end the comparison.
-            record["peer_unavailable" if name in PEERS else "error"] = f"{type(error).__name__}: {str(error)[:300]}"
+            record["peer_unavailable" if name in PEERS else "error"] = (
+                f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"
+            )
         else:
             first = first or record["token_seconds"]
             record["speed_up"] = first / record["token_seconds"]
