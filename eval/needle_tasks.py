@@ -1,0 +1,53 @@
+"""Dense attention beside each sparse method on the synthetic needle tasks. A second run resumes or extends the first."""
+
+import argparse
+from pathlib import Path
+
+import minference_like as ml
+from minference_like import chat
+from minference_like.commands import flags
+from minference_like.harness.evaluation import Evaluation
+from minference_like.harness.results import Results, Row
+from minference_like.loading import load_stock
+from minference_like.patterns.sparse import PRESETS
+from minference_like.utils.units import parse_tokens
+
+TASKS = ("multi_key", "multi_value", "variable_tracking")
+METHODS = ("dense", *PRESETS, "minference", "flexprefill", "xattention")
+
+
+def patch(model, tokenizer, method: str, arguments) -> None:
+    if method in PRESETS:
+        ml.patch(model, "sparse", {"preset": method})
+    elif method != "minference":
+        ml.patch(model, method)
+    else:  # Its patterns are searched for on an example that is not scored.
+        if not (path := arguments.out / "patterns.json").exists():
+            job = Evaluation("kv_retrieval", synthetic=True, max_seq_length=arguments.tokens)
+            searching = ml.MInference("minference", config_path=path, is_search=True)(model)
+            chat.generate(searching, tokenizer, job.first_prompt(tokenizer), 1)
+        ml.patch(model, method, {"config_path": path})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--tokens", type=parse_tokens, default=16384)
+    parser.add_argument("--examples", type=flags.positive, default=8, help="of each task")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--out", type=Path, default=Path("results/needle_tasks"))
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    model, tokenizer = load_stock(arguments.model, dtype=arguments.dtype)
+    run, rows = dict(synthetic=True, max_seq_length=arguments.tokens, output_dir=arguments.out, progress=False), {}
+    for count in range(1, arguments.examples + 1):  # The methods take turns, so that an interrupted run compares too.
+        for method in arguments.methods:
+            patch(model, tokenizer, method, arguments)
+            rows[method] = ml.evaluate(model, tokenizer, TASKS, method, num_eval_examples=count, **run).rows
+    pooled = [Row(method, "all three", [x for row in own for x in row.records]) for method, own in rows.items()]
+    print(Results([own[index] for index in range(len(TASKS)) for own in rows.values()] + pooled))
+
+
+if __name__ == "__main__":
+    main()
