@@ -37,12 +37,7 @@ def quality(model, tokenizer, text, arguments):
         ml.patch(model, decode="sparse", decode_kwargs={"share": share})
         own = copy.deepcopy(cache)
         found = long_prompt.read(prompt, torch.cat([model(x, **{CACHE: own}).logits[0] for x in rest.split(1, 1)]))
-        agreement = float((found.prose.argmax(1) == dense.prose.argmax(1)).float().mean())
-        figures = {
-            "density": ml.report(model).decode_density,
-            "agreement": agreement,
-            "dense_found": int(dense.found.sum()),
-        }
+        figures = {"density": ml.report(model).decode_density, "dense_found": int(dense.found.sum())}
         yield {"share": share, **figures, **long_prompt.compare(found, dense)._asdict()}
 
 

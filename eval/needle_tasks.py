@@ -1,4 +1,4 @@
-"""Dense attention beside each sparse method on the synthetic needle tasks. A second run resumes or extends the first."""
+"""Dense attention beside each sparse method on the synthetic needle tasks. A second run extends the first."""
 
 import argparse
 from pathlib import Path

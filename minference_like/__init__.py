@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from .compat.dropin.patcher import get_support_models as get_support_models
     from .compat.legacy import register_legacy_models as register_legacy_models
     from .document import Document as Document
+    from .document import DocumentCache as DocumentCache
     from .functional import attention as attention
+    from .harness.check import check as check
     from .harness.needle import needle_grid as needle_grid
     from .harness.results import compare as compare
     from .harness.runner import evaluate as evaluate
@@ -47,7 +49,7 @@ sys.meta_path.insert(0, MovedModules())
 
 _MODULES = {
     "functional": ["attention"],
-    "document": ["Document"],
+    "document": ["Document", "DocumentCache"],
     "memory.planner": ["plan"],
     "memory.cost": ["prefill_time"],
     "memory.decode_cost": ["decode_time"],
@@ -55,6 +57,7 @@ _MODULES = {
     "compat.dropin.config": ["MInferenceConfig"],
     "compat.dropin.kernels": ["block_sparse_attention", "streaming_forward", "vertical_slash_sparse_attention"],
     "compat.dropin.patcher": ["MInference", "get_support_models"],
+    "harness.check": ["check"],
     "harness.needle": ["needle_grid"],
     "harness.results": ["compare"],
     "harness.runner": ["evaluate"],

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 
 from .errors import InputError, OptionError
@@ -40,9 +41,14 @@ def encode(tokenizer: Any, text: str) -> list[int]:
 
 
 def _rendered(tokenizer: Any, messages: Sequence[Mapping[str, Any]]) -> str:
-    return str(
-        tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, enable_thinking=False)
-    )
+    settings = dict(tokenize=False, add_generation_prompt=True, enable_thinking=False)
+    try:
+        return str(tokenizer.apply_chat_template(messages, **settings))
+    except TemplateError as error:
+        raise InputError(
+            f"The model's chat template refuses these messages ({error}). Change them; a system message can go into "
+            "the user's."
+        ) from error
 
 
 def _frame(tokenizer: Any) -> str:
@@ -66,6 +72,12 @@ def _own_turn(tokenizer: Any) -> tuple[list[int], list[int]] | None:
     return tokenizer.user_turn() if hasattr(tokenizer, "user_turn") else None
 
 
+def leading_ids(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before any text, such as a BOS token."""
+    plain, marked = encode(tokenizer, "a"), list(tokenizer("a")["input_ids"])
+    return marked[: marked.index(plain[0])] if plain[0] in marked else []
+
+
 def user_turn(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The token ids before and after the content of a user's turn, up to where the reply begins.
 
@@ -78,26 +90,36 @@ def user_turn(tokenizer: Any) -> tuple[list[int], list[int]]:
         at = ids.index(encode(tokenizer, "a")[0])
         return ids[:at], ids[at + 1 :]
     if not getattr(tokenizer, "chat_template", None):
-        plain, marked = encode(tokenizer, "a"), list(tokenizer("a")["input_ids"])
-        return marked[: marked.index(plain[0])] if plain[0] in marked else [], encode(tokenizer, "\n")
+        return leading_ids(tokenizer), encode(tokenizer, "\n")
     before, after = (tokenizer(part, add_special_tokens=False)["input_ids"] for part in _frame(tokenizer).split(_SLOT))
     return list(before), list(after)
 
 
-def prompt_ids(tokenizer: Any, text: str) -> list[int]:
-    """`text` as a user's turn. Without a chat template, it is a line of its own."""
-    check_text(text)
-    message = {"role": "user", "content": text}
-    if own := _own_turn(tokenizer):
-        return own[0] + encode(tokenizer, text) + own[1]
+def messages_ids(tokenizer: Any, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    """A conversation up to where the next reply begins, for any tokenizer. Without a template it is plain lines."""
+    for message in messages:
+        check_text(message["content"])
+    if _own_turn(tokenizer):
+        return list(tokenizer.conversation_ids(messages))
     if _is_mistral_common(tokenizer):
-        return list(tokenizer.apply_chat_template([message], return_dict=False))
+        return list(tokenizer.apply_chat_template(messages, return_dict=False))
     if not getattr(tokenizer, "chat_template", None):
-        return user_turn(tokenizer)[0] + encode(tokenizer, text + "\n")
-    return conversation_ids(tokenizer, [message])
+        return leading_ids(tokenizer) + encode(tokenizer, "".join(f"{each['content']}\n" for each in messages))
+    probe = [{"role": "system", "content": _SLOT}, {"role": "user", "content": "A"}]
+    if messages[0]["role"] == "system" and _SLOT not in _rendered(tokenizer, probe):
+        raise InputError("The model's chat template leaves out a system message. Put it into the user's message.")
+    return conversation_ids(tokenizer, messages)
 
 
-def _shared(prompts: Iterable[list[int]]) -> int:
+def prompt_ids(
+    tokenizer: Any, text: str, system: str | None = None, later: Sequence[Mapping[str, Any]] = ()
+) -> list[int]:
+    """`text` as a user's turn, after a `system` message and before the `later` messages of the conversation."""
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return messages_ids(tokenizer, [*opening, {"role": "user", "content": text}, *later])
+
+
+def shared_start(prompts: Iterable[list[int]]) -> int:
     """The length of their common start."""
     columns = list(zip(*prompts, strict=False))
     return next((index for index, column in enumerate(columns) if len(set(column)) > 1), len(columns))
@@ -112,26 +134,31 @@ class OpenTurn:
     """
 
     ending: str = "A"  # The default suits ids that stop exactly where their text does.
+    system: str | None = None
 
     @classmethod
-    def of(cls, tokenizer: Any, text: str) -> tuple[list[int], "OpenTurn"]:
-        whole = prompt_ids(tokenizer, text + _SEQUELS[0])
-        for turn in (cls(text[-256:]), cls(text)):
+    def of(cls, tokenizer: Any, text: str, system: str | None = None) -> tuple[list[int], "OpenTurn"]:
+        whole = prompt_ids(tokenizer, text + _SEQUELS[0], system)
+        for turn in (cls(text[-256:], system), cls(text, system)):
             probe, settled = turn._probe(tokenizer)
             if (kept := len(whole) - len(probe) + settled) > 0 and whole[kept:] == probe[settled:]:
                 return whole[:kept], turn
         return user_turn(tokenizer)[0] + encode(tokenizer, text), cls()  # The whole text is one unsettled token.
 
     def _probe(self, tokenizer: Any) -> tuple[list[int], int]:
-        prompts = [prompt_ids(tokenizer, self.ending + sequel) for sequel in _SEQUELS]
-        return prompts[0], _shared(prompts)
+        prompts = [prompt_ids(tokenizer, self.ending + sequel, self.system) for sequel in _SEQUELS]
+        return prompts[0], shared_start(prompts)
 
-    def rest(self, tokenizer: Any, question: str) -> list[int]:
-        """The ids from there up to where the reply begins."""
-        (probe, settled), ids = self._probe(tokenizer), prompt_ids(tokenizer, f"{self.ending}\n\n{question}")
+    def rest(self, tokenizer: Any, question: str, later: Sequence[Mapping[str, Any]] = ()) -> list[int]:
+        """The ids from there up to where the reply begins, which is after the `later` messages."""
+        probe, settled = self._probe(tokenizer)
+        ids = prompt_ids(tokenizer, f"{self.ending}\n\n{question}", self.system, later)
         if ids[:settled] != probe[:settled]:
             raise InputError(
-                "This tokenizer merges the question's start with the text's end, which was read already. "
+                "This chat template writes the first turn anew once others follow, and that turn holds the text. "
+                "Leave the system message out, or ask single questions."
+                if later
+                else "This tokenizer merges the question's start with the text's end, which was read already. "
                 "Start the question with a word."
             )
         return ids[settled:]

@@ -16,16 +16,22 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    BitsAndBytesConfig,
+    TorchAoConfig,
 )
+from transformers.distributed import DistributedConfig
 
 from .compat.legacy import register_legacy_models
 from .errors import InputError, MinferenceError, OptionError, UnsupportedModelError
 from .kernels import devices
 from .memory import usage
 from .memory.limits import Limits
+from .memory.weights import BITS
 from .patches.api import apply, make_options, patch
 from .patches.inspection import inspect_model
 from .utils.checkpoints import check_weights
+from .utils.settings import check_choice
+from .utils.versions import require
 
 _HUB = ("revision", "cache_dir", "token", "local_files_only", "subfolder", "trust_remote_code")
 _LOADING = (
@@ -42,7 +48,9 @@ _LOADING = (
     "force_download",
     "use_safetensors",
     "variant",
+    "weights",
 )
+_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 @contextlib.contextmanager
@@ -138,7 +146,47 @@ def _checked_overrides(config: Any, overrides: dict[str, Any]) -> dict[str, Any]
     return overrides
 
 
+def _quantiser(weights: str, config: Any, dtype: Any) -> Any:
+    """What `plan` counts under the same name."""
+    check_choice("weights", weights, BITS)
+    if getattr(config, "quantization_config", None):
+        raise OptionError(f"This checkpoint is quantised already, so weights={weights!r} cannot apply. Leave it out.")
+    if weights == "fp8":
+        return TorchAoConfig(require("torchao.quantization", "quantise").Float8WeightOnlyConfig())
+    require("bitsandbytes", "quantise")
+    if weights == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    compute = (config.dtype or torch.bfloat16) if dtype == "auto" else dtype
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute)
+
+
+def _check_loading(options: dict[str, Any]) -> None:
+    """`from_pretrained` would meet these mistakes only after a download, and report them as something else."""
+    dtype, place = options.get("dtype"), options.get("device_map")
+    if isinstance(dtype, str) and dtype != "auto" and not isinstance(getattr(torch, dtype, None), torch.dtype):
+        raise OptionError(f"dtype={dtype!r} is unknown. Choose from 'float32', 'float16', 'bfloat16' and 'auto'.")
+    if isinstance(place, str) and place not in _MAPS:
+        try:
+            torch.empty(0, device=place)
+        except (RuntimeError, AssertionError, ImportError):
+            raise OptionError(
+                f"device_map={place!r} is no device of this machine. Pass 'auto', or one such as 'cuda:0' or 'cpu'."
+            ) from None
+
+
+def _tensor_parallel(loading: dict[str, Any]) -> Any:
+    if (processes := int(os.environ.get("WORLD_SIZE", 1))) < 2 or "device_map" in loading:
+        raise OptionError(
+            "Tensor parallelism takes one process for each GPU, and no device_map. Start the program with torchrun, as "
+            "in: torchrun --nproc-per-node 2 -m minference_like ask ..."
+        )
+    return DistributedConfig(tp_size=processes)
+
+
 def load_stock(name_or_path: str | os.PathLike[str], to_patch: bool = False, **options: Any) -> tuple[Any, Any]:
+    _check_loading(options)
+    if (weights := options.pop("weights", None)) is not None and "quantization_config" in options:
+        raise OptionError("weights and quantization_config both say how to quantise. Pass only one of them.")
     name, hub = os.fspath(name_or_path), {key: options[key] for key in _HUB if key in options}
     overrides = {key: value for key, value in options.items() if key not in (*_LOADING, "max_memory")}
     config, device = load_config(name, **hub, **overrides), devices.default_device()
@@ -151,6 +199,8 @@ def load_stock(name_or_path: str | os.PathLike[str], to_patch: bool = False, **o
         )
     if device.type != "cpu" and not options.keys() & {"tp_plan", "distributed_config"}:
         options.setdefault("device_map", device)
+    if weights is not None:
+        options["quantization_config"] = _quantiser(weights, config, options.get("torch_dtype") or options["dtype"])
     with _finding("the weights", name):
         model, info = auto_class(config).from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, **{"trust_remote_code": False, **options}
@@ -166,18 +216,20 @@ def load(name_or_path: str | os.PathLike[str], **options: Any) -> tuple[Any, Any
         name_or_path: A folder that `save_pretrained` wrote, or a Hub id.
         options: Those of `patch`; those of `from_pretrained`, such as dtype, device_map, quantization_config and
             revision; and fields of the config to override, such as rope_parameters. `max_memory` also limits a
-            `device_map` such as "auto".
+            `device_map` such as "auto". `weights` ("int4", "int8" or "fp8") and `tensor_parallel` are as for `plan`.
 
     Example:
         >>> model, tokenizer = ml.load("HuggingFaceTB/SmolLM2-135M-Instruct", kv="int8")
     """
     loading = {key: options.pop(key) for key in _LOADING if key in options}
+    if options.pop("tensor_parallel", False):
+        loading["distributed_config"] = _tensor_parallel(loading)
     if others := options.keys() - inspect.signature(patch).parameters.keys():
         hub = {key: loading[key] for key in _HUB if key in loading}
         config = load_config(name_or_path, **hub)
         loading |= _checked_overrides(config, {key: options.pop(key) for key in others if hasattr(config, key)})
     checked = make_options(**options)
-    if loading.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential"):
+    if loading.get("device_map") in _MAPS:
         loading["max_memory"] = _for_device_map(checked.limits)
     model, tokenizer = load_stock(name_or_path, to_patch=True, **loading)
     return apply(model, checked), tokenizer

@@ -102,6 +102,28 @@ def quality(curves: Mapping[str, Sequence[tuple[float, float]]]) -> Any:
     return figure
 
 
+def check(result: Any) -> Any:
+    """The settings of a `check` side by side. Those that lose retrieval are grey, and the recommended one is green."""
+    rows = result.shown
+    figure, panels = _figure(1, 4, 3.3, 1.3 + 0.35 * len(rows))
+    colours = ["C2" if x is result.recommended else "C0" if result.keeps_retrieval(x) else "darkgray" for x in rows]
+    columns = {
+        "KL from exact": [row.kl for row in rows],
+        "codes found, %": [100 * row.retrieval for row in rows],
+        "prompt and answer, seconds": [row.seconds for row in rows],
+        "cache, MiB": [row.cache_bytes / 2**20 for row in rows],
+    }
+    for axes, (title, values) in zip(panels, columns.items(), strict=True):
+        axes.bar_label(axes.barh(range(len(rows)), values, color=colours), fmt="%.3g", padding=3)
+        axes.set_yticks(range(len(rows)), [_literal(row.name) * (axes is panels[0]) for row in rows])
+        axes.set(title=title, xlim=(0, 1.3 * max(values) or 1))
+        axes.invert_yaxis()
+    figure.suptitle(
+        _literal(f"{result.tokens:,} tokens on {result.device}. Green: recommended. Grey: loses retrieval.")
+    )
+    return figure
+
+
 def reports(named: Mapping[str, Any]) -> Any:
     """The prefill time, density and cache size of some reports, side by side."""
     figure, panels = _figure(1, 3, 3.4, 1.2 + 0.45 * len(named))

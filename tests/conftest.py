@@ -1,5 +1,6 @@
 import gc
 import os
+import uuid
 
 import pytest
 import torch
@@ -9,6 +10,12 @@ if not torch.cuda.is_available():
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def unmeasured(monkeypatch, tmp_path_factory):
+    """Rates that the user has measured stay out of the tests, and the tests' out of the user's file."""
+    monkeypatch.setenv("MINFERENCE_LIKE_RATES", str(tmp_path_factory.getbasetemp() / uuid.uuid4().hex / "rates.json"))
 
 
 def pytest_collection_finish():

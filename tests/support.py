@@ -155,6 +155,7 @@ def on_two_processes(*script):
     command = [sys.executable, "-m", "torch.distributed.run", *flags, *script]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout
 
 
 def byte_tokenizer():

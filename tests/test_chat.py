@@ -90,7 +90,7 @@ def test_special_tokens_stay_text_and_the_frame_is_unchanged(tokenizer):
         by_template(tokenizer, "the dog and the cat"),
     )
     assert [x for x in ids if x in special] == [x for x in usual if x in special]
-    before, after = (chat._shared([ids[::step], usual[::step]]) for step in (1, -1))
+    before, after = (chat.shared_start([ids[::step], usual[::step]]) for step in (1, -1))
     assert before + after >= len(usual)
     assert "".join(tokenizer.convert_ids_to_tokens(ids[before : len(ids) - after])).strip("▁Ġ") == "</s><s>"
 

@@ -34,7 +34,7 @@ def test_other_encodings_need_their_name(tmp_path):
     [
         (None, [], "Cannot read"),
         (b" \n", [], "is empty"),
-        (b"%PDF-1.4 text", [], "binary"),
+        (b"%PDF-1.4 text", [], "damaged or locked PDF"),
         (bytes(range(256)) * 9, [], "binary"),
         (bytes(range(1, 256)) * 9, ["--encoding", "latin-1"], "binary"),
         (b"text", ["--encoding", "klingon"], "not a text encoding"),

@@ -57,6 +57,7 @@ class CacheState:
     planned_for: tuple[int, int] = (0, 0)  # The rows, and the length up to which decoding needs no new plan.
     planned_for_index: bool = False  # That plan has room for the 2-bit copy of the keys.
     first_width: int | None = None  # Qwen-1: the columns of the first prompt, which fix how all keys are rotated.
+    prompt_goes_on: bool = False  # The next call is the end of the first prompt, so an evicting cache chooses in it.
     offloads: bool = False  # The caller asked for an offloaded cache in Transformers' way.
     in_transaction: bool = False
     undo: Checkpoint | None = None

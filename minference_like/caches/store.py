@@ -151,6 +151,16 @@ class Store:
         self._summaries.clear()
         self.policy = policy
 
+    def round_by(self, policy: Policy) -> None:
+        """Store these exact tokens again, as a first prompt under that policy would have left them."""
+        source, rows = self.source(), self.rows
+        self.clear()
+        self.policy = policy
+        for piece in source.on_card():
+            for part in piece.split(SEGMENT):
+                self.write(part, 0, rows, part.stop)
+        self.end_prompt()
+
     def keep_exact(self, tokens: int) -> None:
         """In the coming prompt, seal the tail whenever it has this many tokens."""
         self.stage = tokens

@@ -1,6 +1,7 @@
 """The `minference-like` command. Each subcommand imports PyTorch only when it runs, so that `--help` is instant."""
 
 import argparse
+import logging
 import sys
 import warnings
 from collections.abc import Sequence
@@ -8,14 +9,16 @@ from typing import Any
 
 from .. import __version__
 from ..errors import MinferenceError
-from . import ask, compare, demo, doctor, evaluate, plan, score
+from . import ask, check, compare, demo, doctor, evaluate, lm_eval, plan, score
 
 COMMANDS = {
     "demo": demo,
     "ask": ask,
+    "check": check,
     "plan": plan,
     "doctor": doctor,
     "eval": evaluate,
+    "lm-eval": lm_eval,
     "score": score,
     "compare": compare,
 }
@@ -31,11 +34,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    arguments, rest = parser.parse_known_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    rest: list[str]
+    if words[:1] == ["lm-eval"]:
+        arguments, rest = argparse.Namespace(command=words[0], words=words[1:]), []
+    else:
+        arguments, rest = parser.parse_known_args(words)
     if rest and arguments.command == "ask":  # Before Python 3.12, a flag ends a list of positional arguments.
         arguments.questions += ask.more_questions(commands.choices["ask"].prog, rest)
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    # Transformers imports torchao if it is installed, and PyTorch then logs a deprecation that no user can act on.
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -3,8 +3,8 @@
 import argparse
 
 from .. import plots
-from ..errors import OptionError
 from ..harness.results import compare
+from . import flags
 from .score import add_rules_flag
 
 
@@ -16,8 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if not arguments.plot.lower().endswith((".png", ".svg", ".pdf")):
-        raise OptionError(f"Cannot draw {arguments.plot}. Give --plot a name that ends in .png, .svg or .pdf.")
+    flags.check_plot(arguments.plot)
     results = compare(arguments.folders, arguments.rules)
     print(results, flush=True)
     if not arguments.no_plot:

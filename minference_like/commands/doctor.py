@@ -13,7 +13,7 @@ from ..utils.versions import check_versions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no flags."""
+    parser.add_argument("--measure", action="store_true", help="also time the device, and keep its rates for plan")
 
 
 def _version(package: str) -> str:
@@ -53,6 +53,23 @@ def _describe(device: Any) -> Iterator[tuple[str, str]]:
             yield label, f"triton ({f'FAILS: {found}' if found else 'self-check passed'})"
 
 
+def _measure(device: Any) -> None:
+    from ..harness.benchmarks.rates import measure
+    from ..memory import rates
+
+    gpu = measure(device)
+    rows = [
+        ("matrix products", f"{gpu.tflops:.3g} TFLOPS"),
+        ("dense attention", f"{gpu.tflops * gpu.attention_share:.3g} TFLOPS"),
+        ("sparse attention", f"{gpu.tflops * gpu.sparse_share:.3g} TFLOPS"),
+        ("memory", f"{gpu.memory_gb_per_second:,.0f} GB/s"),
+        *[("from the host", f"{gpu.bus_gb_per_second:.0f} GB/s")] * (not gpu.one_pool),
+        ("one op of a decoding step", f"{1e6 * gpu.launch_seconds:.1f} microseconds"),
+    ]
+    print(f"\n{Table(rows, ('measured on', f'{gpu.name}, in {gpu.dtype}'))}", flush=True)
+    print(f"\nplan will model this machine's times from these. They are in {rates.save(gpu)}.")
+
+
 def run(arguments: argparse.Namespace) -> None:
     rows = [("minference_like", __version__), ("python", platform.python_version())]
     rows += [(name, _version(name)) for name in ("torch", "transformers", "accelerate", "triton", "flash-attn")]
@@ -65,3 +82,5 @@ def run(arguments: argparse.Namespace) -> None:
     kind = devices.default_device().type
     cards = [] if kind == "cpu" else [torch.device(kind, index) for index in range(torch.accelerator.device_count())]
     print(Table([row for device in [*cards, devices.HOST] for row in _describe(device)]))
+    if arguments.measure:
+        _measure(devices.default_device())

@@ -24,12 +24,18 @@ _OF_THE_RUN = [
     "rules",
     "rewrite",
     "verbose",
+    "score",
 ]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--task", required=True, help=f"'all', or some of these joined by commas: {', '.join(TASKS)}")
+    add(
+        "--task",
+        required=True,
+        help=f"'all', or some of these joined by commas: {', '.join(TASKS)}; or your own .jsonl",
+    )
+    add("--score", metavar="RULE", help="contains, exact or f1, for a task of your own")
     add("--model_name_or_path", default="THUDM/glm-4-9b-chat-1m", help="Hub id or folder (default: %(default)s)")
     add("--data_dir", help="folder of <task>.jsonl files (default: download each task from the Hub)")
     add("--output_dir", default="results", help="default: %(default)s")
@@ -70,7 +76,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     a = arguments
-    choose(a.task, a.synthetic)  # Before the slow imports.
+    choose(a.task, a.synthetic, a.score is not None)  # Before the slow imports.
     from .. import chat
     from ..compat.dropin.patcher import MInference
     from ..harness import runner
@@ -105,6 +111,7 @@ def run(arguments: argparse.Namespace) -> None:
     name = f"{os.path.basename(os.path.abspath(a.model_name_or_path))}_{a.attn_type}"
     results = runner.run(job, (patcher(False) if searches else first)(model), tokenizer, name)
     if not team.index:
-        label = f"Scores{' on synthetic data' * a.synthetic}, by the {a.rules} rules:"
+        rules = f"rule {a.score}" if job.own == job.tasks else f"{a.rules} rules"
+        label = f"Scores{' on synthetic data' * a.synthetic}, by the {rules}:"
         print(f"{results}\n\nPredictions are in {results.folder}\n{label}\n{json.dumps(results.scores)}")
     team.close()

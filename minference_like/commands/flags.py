@@ -2,7 +2,10 @@
 
 import argparse
 import json
+import os
 from typing import Any
+
+from ..errors import OptionError
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PATCH_OPTIONS = (
@@ -35,24 +38,68 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def memory_limit(text: str) -> str | dict[str, Any]:
+    return json_object(text) if text.lstrip().startswith("{") else text
+
+
+def check_plot(path: str) -> None:
+    if not path.lower().endswith((".png", ".svg", ".pdf")):
+        raise OptionError(f"Cannot draw {path}. Give --plot a name that ends in .png, .svg or .pdf.")
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise OptionError(f"Cannot draw {path}, since its folder does not exist. Make it first.")
+
+
+def add_text_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a text file, a PDF, a folder, or - for standard input")
+    parser.add_argument("--file", dest="more", metavar="FILE", action="append", default=[], help="one more to read")
+    parser.add_argument("--encoding", help="of the text files, if it is neither UTF-8 nor UTF-16")
+
+
+def add_weight_flags(parser: argparse.ArgumentParser, dtype: str) -> None:
+    parser.add_argument("--dtype", help=f"float32, float16 or bfloat16 (default: {dtype})")
+    parser.add_argument("--weights", help="int4, int8 or fp8, to quantise the weights")
+    parser.add_argument("--cpu-embedding", action="store_true", help="keep the embedding table on the host")
+    parser.add_argument("--tensor-parallel", action="store_true", help="GPUs share every layer, one process to each")
+
+
+def add_loading_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device-map", metavar="MAP", help="auto to spread the layers over all GPUs, or one device")
+    add_weight_flags(parser, "32 bits on a CPU, 16 on a GPU")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=SMALL_MODEL, help="Hub id or folder (default: %(default)s)")
+    add_loading_flags(parser)
+
+
 def add_method_flags(parser: argparse.ArgumentParser, attn: str = "dense") -> None:
-    parser.add_argument("--attn", default=attn, help="dense (exact), sparse or another pattern (default: %(default)s)")
+    parser.add_argument("--attn", default=attn, help=f"dense (exact), sparse or another pattern (default: {attn})")
     parser.add_argument("--attn-kwargs", type=json_object, metavar="JSON", help="options of the pattern")
-    parser.add_argument("--kv", default="auto", help="auto (exact), int8, int4 or another cache (default: %(default)s)")
+    parser.add_argument("--kv", default="auto", help="auto (exact), int8, int4 or another cache (default: auto)")
     parser.add_argument("--kv-kwargs", type=json_object, metavar="JSON", help="options of the cache")
-    parser.add_argument(
-        "--decode", default="auto", help="auto, dense, verified (all exact) or sparse (default: %(default)s)"
-    )
+    parser.add_argument("--decode", default="auto", help="auto, dense, verified (all exact) or sparse (default: auto)")
     parser.add_argument("--decode-kwargs", type=json_object, metavar="JSON", help="options of decoding")
     parser.add_argument("--chunk-size", type=positive, metavar="N", help="tokens per step")
 
 
 def add_patch_flags(parser: argparse.ArgumentParser, attn: str = "dense") -> None:
     add_method_flags(parser, attn)
-    parser.add_argument("--max-memory", metavar="SIZE", help="limit for the device, weights included, such as 22GiB")
+    parser.add_argument(
+        "--max-memory",
+        type=memory_limit,
+        metavar="SIZE",
+        help="""weights included: 22GiB, or '{"0": "22GiB", "cpu": "64GiB"}' with the host""",
+    )
     parser.add_argument("--dense-below", type=int, metavar="N", help="shorter contexts run dense")
     parser.add_argument("--backend", default="auto", help="auto, triton or torch")
 
 
 def patch_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in _PATCH_OPTIONS}
+
+
+def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """For `load`, from the flags of `add_loading_flags` and `add_patch_flags`."""
+    names = ("dtype", "device_map", "weights", "cpu_embedding", "tensor_parallel")
+    given = {name: value for name in names if (value := getattr(arguments, name)) not in (None, False)}
+    return {**patch_options(arguments), **given}

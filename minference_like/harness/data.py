@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from . import jsonl, prompts
+from . import jsonl, own_tasks, prompts
 from .rules import is_truth
 
 REPOSITORY = "xinrongzhang2022/InfiniteBench"
@@ -33,9 +33,9 @@ def task_file(task: str, data_dir: str | os.PathLike[str] | None) -> Path:
         ) from error
 
 
-def _check(task: str, template: str, record: Any) -> None:
+def _check(task: str, template: str, record: Any, rule: str | own_tasks.Rule | None) -> None:
     if not isinstance(record, Mapping) or not isinstance(record.get("context"), str) or record.get("answer") is None:
-        raise InputError("A record needs a text under 'context' and an 'answer'. Check that it is InfiniteBench data.")
+        raise InputError("A record needs a text under 'context' and an 'answer'. Check its keys.")
     asked, options = record.get("input") or "", record.get("options") or []
     if not isinstance(options, list) or not all(isinstance(text, str) for text in (asked, *options)):
         raise InputError("'input' must be text, and 'options' a list of texts. Fix the record.")
@@ -45,11 +45,15 @@ def _check(task: str, template: str, record: Any) -> None:
         prompts.fill(template, record).encode()
     except UnicodeError as error:
         raise InputError(f"The text holds half a surrogate pair ({error}). Remove that escape.") from None
-    if not is_truth(task, prompts.ground_truth(task, record)):
+    if rule is not None:
+        own_tasks.check_answer(rule, record["answer"])
+    elif not is_truth(task, prompts.ground_truth(task, record)):
         raise InputError(f"{record['answer']!r:.60} is no answer of {task}. Check its type: numbers and texts differ.")
 
 
-def examples(task: str, template: str, source: Path | Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+def examples(
+    task: str, template: str, source: Path | Iterable[Mapping[str, Any]], rule: str | own_tasks.Rule | None = None
+) -> Iterator[Mapping[str, Any]]:
     """Each record, checked. A file is read directly, because `datasets` changes the types that scoring depends on."""
     if isinstance(source, Path):
         found: Iterable[tuple[str, Any]] = (
@@ -61,7 +65,7 @@ def examples(task: str, template: str, source: Path | Iterable[Mapping[str, Any]
     for where, record in found:
         empty = False
         try:
-            _check(task, template, record)
+            _check(task, template, record, rule)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         yield record

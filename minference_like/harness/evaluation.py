@@ -5,14 +5,15 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from ..errors import OptionError, warn
 from ..utils.settings import check_choice, check_int
-from . import data, prompts, results, synthetic
+from . import data, own_tasks, prompts, results, synthetic
 from .folder import digest
 from .rules import rouge
-from .tasks import TASKS, choose
+from .tasks import OWN, TASKS, choose, own_name
 
 Records = Iterable[Mapping[str, Any]]
 
@@ -38,10 +39,12 @@ class Evaluation:
     rewrite: bool = False
     verbose: bool = False
     progress: bool = True
+    score: str | own_tasks.Rule | None = None  # The rule for tasks of the user's own.
     _sources: dict[str, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        self.tasks, self.wording = choose(self.tasks, self.synthetic), prompts.read_templates(self.templates)
+        self._name_tasks()
+        self.wording = prompts.read_templates(self.templates, self.own)
         check_choice("rules", self.rules, results.RULES)
         check_int("start_example_id", self.start_example_id, 0)
         if self.num_eval_examples != -1:
@@ -62,22 +65,48 @@ class Evaluation:
             raise OptionError("seed decides only the synthetic examples. Add --synthetic, or leave it out.")
         if "longbook_sum_eng" in self.tasks:
             rouge()
-        if self.dataset is not None:
-            given = self.dataset if isinstance(self.dataset, Mapping) else {self.tasks[0]: self.dataset}
-            if missing := [task for task in self.tasks if task not in given]:
-                raise OptionError(
-                    f"dataset has no records for {missing[0]}. Pass a dict from each task to its records."
-                )
-            self._sources = {task: list(x) if isinstance(x, Iterator) else x for task, x in given.items()}
-        elif not self.synthetic:
-            self._sources = {task: data.task_file(task, self.data_dir) for task in self.tasks}
+        if not self.synthetic:
+            self._find_records([task for task in self.tasks if task not in self._sources])
         for task in () if self.synthetic else self.tasks:
             for _ in self.examples(task, tokenizer=None):  # Each is checked as it is read.
                 pass
         self.new_tokens = {task: self._room_to_answer(task) for task in self.tasks}
 
+    def _name_tasks(self) -> None:
+        given = choose(self.tasks, self.synthetic, with_own=self.score is not None)
+        self.tasks = [task if task in TASKS else own_name(task) for task in given]
+        self.own = [task for task in self.tasks if task not in TASKS]
+        self._sources = {name: Path(task) for name, task in zip(self.tasks, given, strict=True) if name != task}
+        if self.score is None:
+            return
+        own_tasks.check_rule(self.score)
+        if not self.own:
+            raise OptionError("score is the rule for a task of your own, and these have theirs. Leave it out.")
+        if len(set(self.own)) < len(self.own):
+            raise OptionError("Two of these tasks have the same name. Rename one of the files.")
+        if self.synthetic or (self.rules != "published" and self.own == self.tasks):
+            raise OptionError("synthetic and rules are for the built-in tasks. Leave them out for one of your own.")
+
+    def _find_records(self, tasks: list[str]) -> None:
+        if not tasks and (self.dataset is not None or self.data_dir is not None):
+            raise OptionError("The tasks are files, so dataset and data_dir have no use. Leave them out.")
+        if self.dataset is not None:
+            given = self.dataset if isinstance(self.dataset, Mapping) else {tasks[0]: self.dataset}
+            if missing := [task for task in tasks if task not in given]:
+                raise OptionError(
+                    f"dataset has no records for {missing[0]}. Pass a dict from each task to its records."
+                )
+            self._sources |= {task: list(x) if isinstance(x := given[task], Iterator) else x for task in tasks}
+        elif self.data_dir is None and (unfound := [task for task in tasks if task in self.own]):
+            raise OptionError(f"There are no records for {unfound[0]}. Give its .jsonl file as the task, or dataset=.")
+        else:
+            self._sources |= {task: data.task_file(task, self.data_dir) for task in tasks}
+
+    def rule_of(self, task: str) -> str | own_tasks.Rule | None:
+        return self.score if task in self.own else None
+
     def _room_to_answer(self, task: str) -> int:
-        wanted = self.max_new_tokens or TASKS[task].max_new_tokens
+        wanted = self.max_new_tokens or TASKS.get(task, OWN).max_new_tokens
         if not 0 < self.max_seq_length <= wanted + 1:
             return wanted
         fewer = min(500, self.max_seq_length // 2)
@@ -93,10 +122,12 @@ class Evaluation:
         if not self.synthetic:
             index = None
             for index, record in islice(
-                enumerate(data.examples(task, template, self._sources[task])), self.start_example_id, stop
+                enumerate(data.examples(task, template, self._sources[task], self.rule_of(task))),
+                self.start_example_id,
+                stop,
             ):
                 content = [record.get(name) for name in ("context", "input", "answer", "options")]
-                yield index, functools.partial(dict, record), digest(content)
+                yield index, functools.partial(dict, record), digest(content + [template] * (task in self.own))
             if index is None:
                 raise OptionError(
                     f"{task} has no example from start_example_id={self.start_example_id} on. Pass a lower one."

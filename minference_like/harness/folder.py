@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -98,11 +98,11 @@ class Predictions:
                     found[record["id"]] = record
         return found
 
-    def gather(self, afresh: bool = False) -> None:
+    def gather(self, afresh: bool = False, update: Callable[[Any], Mapping[str, Any]] = dict) -> None:
         """Rewrite the file in order of id, without any half-written line."""
         records = {} if afresh else self.read()
         with atomic(self.path) as file:
-            file.writelines(_line(records[index]) for index in sorted(records))
+            file.writelines(_line(update(records[index])) for index in sorted(records))
         for part in self._files()[1:]:
             part.unlink()
 

@@ -3,19 +3,22 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import chat
 from ..errors import InputError
 from ..utils.reading import read_text
-from .tasks import TASKS
+from .tasks import OWN, TASKS
 
 _FIELD = re.compile(r"\{(context|input|question|prefix|func|func_call|OPTION_[A-D])\}")
 
 
-def read_templates(given: str | os.PathLike[str] | Mapping[str, str] | None) -> dict[str, str]:
-    """Our templates, with those of a JSON file or a dict in their place."""
+def read_templates(
+    given: str | os.PathLike[str] | Mapping[str, str] | None, more: Iterable[str] = ()
+) -> dict[str, str]:
+    """Our templates, with those of a JSON file or a dict in their place. `more` are the user's own tasks."""
+    tasks = {**TASKS, **dict.fromkeys(more, OWN)}
     own: Any = {} if given is None else given
     if isinstance(own, str | os.PathLike):
         try:
@@ -28,11 +31,11 @@ def read_templates(given: str | os.PathLike[str] | Mapping[str, str] | None) -> 
         )
     for task, template in own.items():
         source = "templates" if own is given else given
-        if task not in TASKS:
-            raise InputError(f"{source} has a template for {task!r}, which is no task. Choose from {', '.join(TASKS)}.")
+        if task not in tasks:
+            raise InputError(f"{source} has a template for {task!r}, which is no task. Choose from {', '.join(tasks)}.")
         if not isinstance(template, str) or "{context}" not in template:
             raise InputError(f"{source}: the template for {task!r} lacks {{context}}. Put that where the text goes.")
-    return {**{name: task.template for name, task in TASKS.items()}, **own}
+    return {**{name: task.template for name, task in tasks.items()}, **own}
 
 
 def _fields(record: Mapping[str, Any]) -> dict[str, str]:
@@ -61,7 +64,9 @@ def fill(template: str, record: Mapping[str, Any]) -> str:
 def ground_truth(task: str, record: Mapping[str, Any]) -> Any:
     """The answer as it is; for a choice, [the option's text, its letter]."""
     answer = record["answer"]
-    if not TASKS[task].has_options or (isinstance(answer, list) and len(answer) == 2 and answer[1] in tuple("ABCD")):
+    if not TASKS.get(task, OWN).has_options or (
+        isinstance(answer, list) and len(answer) == 2 and answer[1] in tuple("ABCD")
+    ):
         return answer
     text, options = answer[0] if isinstance(answer, list) and answer else answer, list(record.get("options") or [])
     if len(options) != 4 or text not in options:

@@ -43,7 +43,8 @@ def settings_of(evaluation: Evaluation, model: Any, tokenizer: Any) -> dict[str,
         "decoding": {**GREEDY, "stop_ids": chat.stop_ids(model, tokenizer), "generation_config": digest(generation)},
         "chat_turn": [tokenizer.decode(part) for part in chat.user_turn(tokenizer)],
         "synthetic_seed": evaluation.seed if evaluation.synthetic else None,
-        "templates": evaluation.wording,
+        # The template of a user's own task is part of each example's digest, so that such tasks can share a folder.
+        "templates": {task: text for task, text in evaluation.wording.items() if task not in evaluation.own},
     }
 
 

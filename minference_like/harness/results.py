@@ -1,5 +1,6 @@
 """Scoring prediction files, and showing the scores."""
 
+import contextlib
 import json
 import math
 import os
@@ -16,18 +17,21 @@ from ..utils.settings import check_choice
 from ..utils.tables import Table, Tabular
 from ..utils.units import show_bytes
 from ..utils.versions import require
-from . import jsonl
+from . import jsonl, own_tasks
 from .corrected import CORRECTED
 from .folder import Predictions
 from .rules import PUBLISHED, is_truth
-from .tasks import TASKS
+from .tasks import OWN_NAME, TASKS
 
 RULES = {"published": PUBLISHED, "corrected": CORRECTED}
 VERSION = 1  # Of a record. One without a version, as other harnesses write them, is read as version 1.
 _NAME = re.compile(rf"(?:preds|prediction)_({'|'.join(TASKS)})(?:_\d+-\d+)?\.jsonl")
 
 
-def scored(task: str, record: Mapping[str, Any], rules: str, where: str) -> dict[str, Any]:
+def scored(
+    task: str, record: Mapping[str, Any], rules: str, where: str, rule: str | own_tasks.Rule | None = None
+) -> dict[str, Any]:
+    """`rule` is for a task of the user's own. Without it, the record says how it was scored."""
     if record.get("version", VERSION) != VERSION:
         raise FormatError(
             f"{where} has format version {record['version']!r}, and this release reads "
@@ -39,6 +43,11 @@ def scored(task: str, record: Mapping[str, Any], rules: str, where: str) -> dict
             f"{where}: a record needs text under 'prediction' (or 'pred') and a "
             "'ground_truth' (or 'label'). Fix that line."
         )
+    if task not in TASKS:
+        rule = rule or str(record.get("rule"))
+        function = own_tasks.RULES.get(rule) if isinstance(rule, str) else rule
+        given = 0 if record.get("failed") else function(prediction, truth) if function else record.get("score")
+        return {**record, "rule": own_tasks.name_of(rule), "score": own_tasks.checked_score(given, where)}
     if not is_truth(task, truth):
         raise InputError(f"{where}: {truth!r:.60} is no ground truth of {task}. Check its type, and the file's name.")
     score = float(RULES[rules][task](prediction, truth))
@@ -72,7 +81,8 @@ class Row:
     failed = property(lambda self: sum(bool(record.get("failed")) for record in self.records))
     truncated = property(lambda self: sum(bool(record.get("truncated")) for record in self.records))
     synthetic = property(lambda self: any(record.get("synthetic") for record in self.records))
-    label = property(lambda self: self.task + " (synthetic)" * self.synthetic)
+    rule = property(lambda self: self.records[0].get("rule") if self.task not in TASKS else None)
+    label = property(lambda self: self.task + " (synthetic)" * self.synthetic + f" ({self.rule})" * bool(self.rule))
     tokens = property(lambda self: self._mean("tokens"))
     seconds = property(lambda self: self._mean("seconds"))
     density = property(lambda self: self._mean("density"))
@@ -131,7 +141,14 @@ class Results(Tabular):
 
 
 def _task_of(path: Path) -> str | None:
-    return named[1] if (named := _NAME.fullmatch(path.name.lower())) else None
+    if (named := _NAME.fullmatch(path.name.lower())) is not None:
+        return named[1]
+    with contextlib.suppress(InputError, StopIteration):  # The records of a user's own task name their rule.
+        if (named := re.fullmatch(rf"prediction_({OWN_NAME})\.jsonl", path.name)) and "rule" in next(jsonl.read(path))[
+            1
+        ]:
+            return named[1]
+    return None
 
 
 def _records(path: Path, task: str, rules: str) -> list[dict[str, Any]]:
@@ -170,7 +187,8 @@ def compare(folders: Iterable[str | os.PathLike[str]] | str | os.PathLike[str], 
             raise InputError(f"There are no prediction files in {folder}. Give the folder of a run, or of several.")
         runs += found
     alike, rows = len({run.resolve().name for run in runs}) < len(runs), []
-    for task, run in product(TASKS, runs):
+    own = sorted({str(_task_of(path)) for run in runs for path in files(run)} - TASKS.keys())
+    for task, run in product([*TASKS, *own], runs):
         shards = [record for path in files(run) if _task_of(path) == task for record in _records(path, task, rules)]
         by_id = {str(record.get("id", f"place {index}")): record for index, record in enumerate(shards)}
         rows += [Row(str(run) if alike else run.resolve().name, task, list(by_id.values()))] * bool(shards)

@@ -1,6 +1,7 @@
 """`evaluate`: running a model over tasks, in a way that can be killed and resumed."""
 
 import contextlib
+import functools
 import statistics
 import sys
 import time
@@ -17,7 +18,7 @@ from ..patches.api import find_patch, report
 from ..patches.progress import bar
 from ..patterns import PATTERNS
 from ..utils.settings import option_names
-from . import prompts, provenance, results, synthetic
+from . import own_tasks, prompts, provenance, results, synthetic
 from .evaluation import Evaluation
 from .folder import Predictions, claimed, folder_for, write_settings, write_summary
 from .processes import Processes
@@ -60,7 +61,11 @@ class _Runner:
             "failed": failed,
             "synthetic": job.synthetic,
             "version": results.VERSION,
+            **({} if (rule := job.rule_of(task)) is None else {"rule": own_tasks.name_of(rule)}),
         }
+
+    def scored(self, task: str, record: Mapping[str, Any]) -> dict[str, Any]:
+        return results.scored(task, record, self.job.rules, f"Example {record['id']} of {task}", self.job.rule_of(task))
 
     def fill(self, task: str, file: Predictions) -> list[int]:
         """Predict this process's share of what is missing. Returns the ids that were asked for."""
@@ -81,8 +86,9 @@ class _Runner:
                     record = {"id": index, **self.predict(task, get()), "example": content}
                     file.append(record)
                 if record:
-                    scores.append(results.scored(task, record, job.rules, f"Example {index} of {task}")["score"])
-                    shown.set_postfix_str(f"score {100 * statistics.fmean(scores):.1f} ({job.rules} rules)", False)
+                    scores.append(self.scored(task, record)["score"])
+                    rules = f" ({job.rules} rules)" * (task not in job.own)
+                    shown.set_postfix_str(f"score {100 * statistics.fmean(scores):.1f}{rules}", False)
                 shown.update()
         return asked
 
@@ -102,7 +108,9 @@ class _Runner:
             file.append(first)
         self.team.wait()
         asked = self.fill(task, file)
-        self.team.lead(file.gather)
+        # A user's rule is not at hand for `score` and `compare`, so what it gave is stored.
+        update = functools.partial(self.scored, task) if task in self.job.own else dict
+        self.team.lead(lambda: file.gather(update=update))
         found = file.read()
         return Row(folder.name, task, [results.scored(task, found[i], self.job.rules, str(file.path)) for i in asked])
 
@@ -152,9 +160,13 @@ def run(job: Evaluation, model: Any, tokenizer: Any, name: str | None = None) ->
 def evaluate(
     model: Any, tokenizer: Any, tasks: str | Iterable[str], name: str | None = None, **options: Any
 ) -> Results:
-    """Run InfiniteBench tasks on a stock or patched model, resuming an earlier run.
+    """Run InfiniteBench tasks or your own on a stock or patched model, resuming an earlier run.
 
     `name` is the run's folder, by default `<model>_<pattern>`. `options` are the fields of `Evaluation`.
+
+    Example:
+        >>> records = [{"context": contract, "input": "Who pays the rent?", "answer": "the tenant"}]
+        >>> ml.evaluate(model, tokenizer, "contracts", dataset=records, score="contains")
     """
     if unknown := options.keys() - option_names(Evaluation):
         raise OptionError(f"There is no option {unknown.pop()!r}. Use some of {', '.join(option_names(Evaluation))}.")

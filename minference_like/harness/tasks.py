@@ -1,5 +1,7 @@
 """The tasks, with our own wording of their prompts."""
 
+import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -110,16 +112,37 @@ TASKS = {
 }
 
 
-def choose(tasks: str | Iterable[str], synthetic: bool) -> list[str]:
+OWN = Task(64, _parts("{context}", "{input}"))  # What a task of the user's own starts from.
+OWN_NAME = r"\w[\w.-]{0,99}"
+
+
+def own_name(task: str) -> str:
+    """A task of the user's own is given by its name, or by its file."""
+    name = os.path.basename(task).removesuffix(".jsonl") if task.endswith(".jsonl") else task
+    if re.sub(r"_\d+-\d+$", "", name.lower()) in (*TASKS, "all") or not re.fullmatch(OWN_NAME, name):
+        raise OptionError(
+            f"{task!r} cannot be a task of your own. Give a .jsonl file or a name of letters, digits and _.- that no "
+            "built-in task has."
+        )
+    return name
+
+
+def choose(tasks: str | Iterable[str], synthetic: bool, with_own: bool = False) -> list[str]:
     """Task names from a list, from names joined by commas, or from "all"."""
-    names = [name.strip() for name in tasks.split(",")] if isinstance(tasks, str) else list(tasks or [])
+    tasks = os.fspath(tasks) if isinstance(tasks, os.PathLike) else tasks
+    names = [name.strip() for name in tasks.split(",")] if isinstance(tasks, str) else list(map(str, tasks or []))
     offered = [name for name, task in TASKS.items() if (task.generated if synthetic else task.in_data_set)]
     if names == ["all"]:
         return offered
     for name in names or [""]:
-        if name not in TASKS:
-            raise OptionError(f"There is no task {name!r}. Choose 'all', or from {', '.join(TASKS)}.")
-        if name not in offered:
+        if name not in TASKS and with_own:
+            own_name(name)
+        elif name not in TASKS:
+            raise OptionError(
+                f"There is no task {name!r}. Choose 'all', or from {', '.join(TASKS)}. For a task of your own, give "
+                "its rule with --score."
+            )
+        elif name not in offered:
             cause, remedy = ("has no synthetic version", "Leave out") if synthetic else ("is synthetic only", "Add")
             raise OptionError(f"The task {name} {cause}. {remedy} --synthetic, or choose from {', '.join(offered)}.")
     return list(dict.fromkeys(names))

@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import DoesNotFitError, OptionError
+from ..errors import OptionError
 from ..kernels.masks import BLOCK
 from ..kernels.selection import Chunk
 from ..loading import meta_model
-from ..patches.api import make_options
 from ..patches.dual_chunk import DualChunk
 from ..patches.inspection import inspect_model
 from ..patches.sizes import experts_per_token, shape_of
@@ -19,11 +18,13 @@ from ..patterns import Dense
 from ..patterns.sparse import Sparse
 from ..utils.settings import check_number
 from ..utils.tables import Table, Tabular
-from ..utils.units import GIB
-from . import counts, gpus
+from . import counts
 from .counts import ITEMSIZE, Count, Layer
 from .gpus import Gpu
-from .planner import config_of, plan
+from .setting import Gpus, Setting
+from .weights import count_weights
+
+_ROUNDING_BYTES = 40  # Read and written for each element of a quantised cache.
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,10 +49,10 @@ class ModelledTime(Tabular):
 def _seconds(count: Count, gpu: Gpu, share: float) -> float:
     teraflops = count.flops / 1e12 / share
     arithmetic = teraflops * ((1 - count.fp8_share) / gpu.tflops + count.fp8_share / (gpu.fp8_tflops or gpu.tflops))
-    return max(arithmetic, count.bytes / (gpu.memory_gb_per_second * 1e9 * gpus.MEMORY_SHARE))
+    return max(arithmetic, count.bytes * gpu.itemsize / ITEMSIZE / float(gpu.memory_speed))
 
 
-def layers_of(config: Any, fuse: bool | None) -> list[Layer]:
+def layers_of(config: Any, fuse: bool | None, quantised: str | None = None) -> list[Layer]:
     """Experts are the weights with three dimensions, of which a token meets only a few."""
     spec, found = inspect_model(meta_model(config)), []
     shape, experts = shape_of(spec, ITEMSIZE), experts_per_token(spec.config)
@@ -59,11 +60,13 @@ def layers_of(config: Any, fuse: bool | None) -> list[Layer]:
     def active(module: nn.Module) -> int:
         return sum(x.numel() if x.dim() == 2 else x[0].numel() * experts for x in module.parameters() if x.dim() > 1)
 
-    for layer, sizes in zip(spec.layers, shape.layers, strict=True):
+    stored = count_weights(config, spec, ITEMSIZE, quantised).layers
+    for layer, sizes, size in zip(spec.layers, shape.layers, stored, strict=True):
+        share = size / ITEMSIZE / sum(x.numel() for x in layer.module.parameters())
         weights = sum(x.numel() for x in layer.module.parameters() if x.dim() > 1)
         intermediate = (active(layer.module) - active(layer.attention or nn.Identity())) // (3 * shape.hidden)
         rotary = min(shape.rotary, layer.head_dim)
-        found.append(Layer(sizes, shape.hidden, rotary, weights, active(layer.module), intermediate, fuse))
+        found.append(Layer(sizes, shape.hidden, rotary, weights, active(layer.module), intermediate, fuse, share))
     return found
 
 
@@ -76,51 +79,52 @@ def _layer_stages(
     pattern, window = pattern if layer.shape.lossy else None, layer.shape.window
     shape, tail = layer.shape, 0 if pattern is None else max(0, tokens - pattern.dense_tail())
 
-    def add(stage: str, count: Count, share: float = gpus.ATTENTION_SHARE) -> None:
+    def add(stage: str, count: Count, share: float) -> None:
         total[stage] += _seconds(count, gpu, share)
-        total["launches"] += count.launches * gpus.LAUNCH_SECONDS
+        total["launches"] += count.launches * gpu.launch_seconds
 
     for start in range(0, tokens, size):
-        add("linear layers", counts.linear(layer, min(size, tokens - start)), gpus.MATMUL_SHARE)
-        add("norms, RoPE, activations", counts.elementwise(layer, min(size, tokens - start)))
+        add("linear layers", counts.linear(layer, min(size, tokens - start)), gpu.matmul_share)
+        add("norms, RoPE, activations", counts.elementwise(layer, min(size, tokens - start)), 1.0)
     cuts = {*range(0, tokens, size), tokens, *(pattern.cuts(0, tokens, tokens) if pattern else ())}
     for start, stop in itertools.pairwise(sorted(cuts) if shape.heads else ()):
         probes, keys = pattern.probes(start) if pattern else 0, min(stop, window + stop - start)
         chunk = Chunk(keys - (stop - start), stop - start, keys, shape.heads // shape.geometry.kv_heads, probes, window)
         seen, filled = counts.seen_blocks(chunk), chunk.queries / (BLOCK * chunk.query_blocks)
         read, in_fp8 = float(sum(seen)), False
+        share = gpu.sparse_share if pattern is not None and start < tail else gpu.attention_share
         if pattern is not None and start < tail:
             budget = pattern.budget(tokens)
             read = sum(counts.most_blocks(budget, x) for x in seen) if density is None else density * sum(seen)
             copies = gpu.fp8_tflops is not None and pattern.copies_keys(keys) and layer.key_width <= 256
             for count in counts.selection(layer, chunk, pattern, copies):
-                add("selection", count)
+                add("selection", count, share)
             in_fp8 = pattern.fp8
-        add("attention", counts.attention(layer, chunk, read * filled, in_fp8))
+        add("attention", counts.attention(layer, chunk, read * filled, in_fp8), share)
         all_read, all_seen = all_read + read * filled, all_seen + sum(seen) * filled
     return total, all_read, all_seen
 
 
 def prefill_time(
-    config_or_name: Any, tokens: int | str, gpu: str | Gpu = "h100", density: float | None = None, **options: Any
+    config_or_name: Any, tokens: int | str, gpu: Gpus = "h100", density: float | None = None, **options: Any
 ) -> ModelledTime:
-    """Model the prefill of one prompt in bf16 on one GPU. It needs no weights and no GPU, and measures nothing.
+    """Model the prefill of one prompt in bf16. It needs no weights and no GPU, and measures nothing.
 
     Args:
         config_or_name: A config, a model, a folder, a Hub id or a built-in shape, as for `plan`.
         tokens: The prompt's length, such as 131072 or "1M".
-        gpu: A name from `memory.gpus.GPUS`, or a `memory.gpus.Gpu`.
+        gpu: A name as for `plan`, or a `memory.gpus.Gpu`.
         density: For `attn="sparse"`, what `report` gave on text like yours. By default the most that the pattern's
             options allow, which for "accurate" and for a `threshold` is everything.
-        options: Those of `patch`. `attn` must be "dense" or "sparse".
+        options: Those of `patch` and `plan`, except `dtype`. `attn` must be "dense" or "sparse".
 
     Example:
         >>> print(ml.prefill_time("llama-3-8b-1m", "1M", "h100", attn="sparse"))
     """
-    checked, rates = make_options(**options), gpu if isinstance(gpu, Gpu) else gpus.gpu_named(gpu)
-    if not isinstance(checked.pattern, Dense | Sparse) or checked.backend == "torch" or checked.policy.rounds:
+    config, checked, rates, memory, *_ = setting = Setting.of(config_or_name, tokens, gpu, options)
+    if not isinstance(checked.pattern, Dense | Sparse) or checked.backend == "torch":
         raise OptionError(
-            "Only attn='dense' and attn='sparse' are modelled, on the Triton back end and without a quantised cache. "
+            "Only attn='dense' and attn='sparse' are modelled, on the Triton back end. "
             "Leave the other options out, or time the real call and read minference_like.report(model).seconds."
         )
     pattern = checked.pattern if isinstance(checked.pattern, Sparse) else None
@@ -130,28 +134,30 @@ def prefill_time(
             raise OptionError("Dense attention has a density of 1. Leave density out, or pass attn='sparse'.")
     if pattern is not None and pattern.fp8 and rates.fp8_tflops is None:
         raise OptionError(f"The {rates.name} has no FP8. Leave fp8=True out.")
-    config = config_of(config_or_name)
     if DualChunk.of(config) is not None and pattern is not None:
         raise OptionError("Sparse Dual Chunk Attention is not modelled. Take it out of the config for a lower bound.")
-    memory = plan(config, tokens, dtype="bfloat16", **{"max_memory": {0: rates.memory_gib * GIB}, **options})
-    if not memory.fits:
-        raise DoesNotFitError(memory.advice)
     pattern = pattern if memory.tokens >= checked.dense_below else None
 
     total: dict[str, float] = defaultdict(float)
     read = seen = 0.0
-    layers = layers_of(config, checked.fuse)
+    layers = layers_of(config, checked.fuse, setting.weights)
     for layer, number in Counter(layers).items():
         stages, own_read, own_seen = _layer_stages(layer, memory.tokens, memory.chunk_size, pattern, density, rates)
         for stage, seconds in stages.items():
-            total[stage] += number * seconds
+            total[stage] += number * setting.rows * seconds / (1 if stage == "launches" else setting.shards)
         if layer.shape.lossy:
             read, seen = read + number * own_read, seen + number * own_seen
 
+    if checked.policy.rounds:  # Each element passes through fp32 a few times.
+        elements = sum(x.shape.lossy * x.shape.geometry.token_bytes / ITEMSIZE for x in layers) * memory.tokens
+        total["quantising the cache"] = _ROUNDING_BYTES * setting.rows * elements / setting.shards / rates.memory_speed
+    if setting.shards > 1:
+        total["between the GPUs"] = setting.exchange_seconds(memory.tokens, layers[0].hidden, len(layers))
+
     # Hidden states on the host cross the bus twice for each layer, and the GPU waits for them. A cache layer leaves
     # while it is being computed, so it costs only the time by which the bus is slower than the layer.
-    bus = rates.bus_gb_per_second * 1e9 * gpus.BUS_SHARE
-    hidden = memory.hidden_on_host * memory.tokens * layers[0].hidden * ITEMSIZE
+    bus = rates.bus_speed * setting.shards
+    hidden = memory.hidden_on_host * setting.rows * memory.tokens * layers[0].hidden * rates.itemsize
     layer_cache = memory.kv_bytes / len(layers)
     late = max(0.0, 1 / bus - sum(total.values()) / len(layers) / layer_cache) * max(0, memory.host_bytes - hidden)
     total["waiting for the bus"] = 2 * len(layers) * hidden / bus + late

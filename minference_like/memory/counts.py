@@ -31,6 +31,7 @@ class Layer(NamedTuple):
     active_weights: int  # Of those that one token meets, which are fewer in a layer with experts.
     intermediate: int  # Elements of the MLP's activation for one token.
     fuse: bool | None
+    stored: float = 1  # The bytes of its weights, over those that they would have unquantised.
 
     @property
     def key_width(self) -> int:
@@ -43,7 +44,7 @@ class Layer(NamedTuple):
 
 
 def linear(layer: Layer, tokens: int) -> Count:
-    return Count(2 * layer.active_weights * tokens, layer.weights * ITEMSIZE, launches=7)
+    return Count(2 * layer.active_weights * tokens, layer.weights * layer.stored * ITEMSIZE, launches=7)
 
 
 def elementwise(layer: Layer, tokens: int) -> Count:

@@ -5,18 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..caches.key_index import index_bytes
-from ..errors import DoesNotFitError, OptionError
-from ..patches.api import make_options
+from ..errors import OptionError
 from ..patches.drafting import best_length
 from ..patterns.decoding import SparseSteps, Verified
 from ..utils.settings import check_number
 from ..utils.tables import Table, Tabular
-from ..utils.units import GIB
-from . import counts, gpus
+from . import counts
 from .cost import layers_of
 from .counts import ITEMSIZE, Layer
-from .gpus import Gpu
-from .planner import config_of, plan
+from .setting import Gpus, Setting
 
 # Of one layer's attention. The search for the best tokens is one op of PyTorch's, which launches about a dozen kernels.
 DENSE_LAUNCHES, SPARSE_LAUNCHES, KEEPING_LAUNCHES, SEARCH_LAUNCHES = 1, 11, 3, 11
@@ -60,23 +57,23 @@ def _sparse_bytes(layer: Layer, tokens: int, density: float, on_host: float) -> 
 
 
 def decode_time(
-    config_or_name: Any, tokens: int | str, gpu: str | Gpu = "h100", reuse: float = 0.5, agreement: float = 0.9,
+    config_or_name: Any, tokens: int | str, gpu: Gpus = "h100", reuse: float = 0.5, agreement: float = 0.9,
     **options: Any,
 ) -> ModelledDecoding:  # fmt: skip
-    """Model decoding after one prompt in bf16 on one GPU. It needs no weights and no GPU, and measures nothing.
+    """Model decoding after one prompt in bf16. It needs no weights and no GPU, and measures nothing.
 
     Args:
         config_or_name: A config, a model, a folder, a Hub id or a built-in shape, as for `plan`.
         tokens: The prompt's length, such as 131072 or "1M".
-        gpu: A name from `memory.gpus.GPUS`, or a `memory.gpus.Gpu`.
+        gpu: A name as for `plan`, or a `memory.gpus.Gpu`.
         reuse: The share of a sparse step's tokens that the step before it read too, and that so skip the bus.
         agreement: How often a sparse step chooses the token that a dense one would.
-        options: Those of `patch`.
+        options: Those of `patch` and `plan`, except `dtype`.
 
     Example:
         >>> print(ml.decode_time("llama-3-8b-1m", "1M", "h100", decode="sparse"))
     """
-    checked, rates = make_options(**options), gpu if isinstance(gpu, Gpu) else gpus.gpu_named(gpu)
+    config, checked, rates, memory, *_ = setting = Setting.of(config_or_name, tokens, gpu, options)
     check_number("reuse", reuse, 0, 1)
     check_number("agreement", agreement, 0, 0.999)
     if checked.backend == "torch" or checked.policy.skims or checked.policy.host_attention:
@@ -84,21 +81,21 @@ def decode_time(
             "Only the Triton back end is modelled, without kv='quest' and without host_attention. Leave those out, or "
             "time the real call."
         )
-    config, limits = config_of(config_or_name), {"max_memory": {0: rates.memory_gib * GIB}, **options}
-    memory = plan(config, tokens, dtype="bfloat16", **limits)
-    if not memory.fits:
-        raise DoesNotFitError(memory.advice)
     if memory.decode == "verified":  # The copy of the keys takes the place of some layers.
-        memory = plan(config, tokens, dtype="bfloat16", **{**limits, "decode": "verified"})
-    layers, text = layers_of(config, False), config.get_text_config()
-    speed, bus = rates.memory_gb_per_second * 1e9 * gpus.MEMORY_SHARE, rates.bus_gb_per_second * 1e9 * gpus.BUS_SHARE
-    weights = ITEMSIZE * (sum(layer.active_weights for layer in layers) + text.hidden_size * text.vocab_size) / speed
+        memory = Setting.of(config, tokens, gpu, {**options, "decode": "verified"}).memory
+    layers, text = layers_of(config, False, setting.weights), config.get_text_config()
+    speed, bus = rates.memory_speed * setting.shards, rates.bus_speed * setting.shards
+    elements = sum(layer.active_weights * layer.stored for layer in layers) + text.hidden_size * text.vocab_size
+    weights = rates.itemsize * elements / speed
     length, on_host, steps = memory.tokens, memory.host_cache_bytes, checked.decoding
 
     def step(cache_bytes: float, bus_bytes: float, launches: float) -> Counter[str]:
         launches += sum(map(model_launches, layers))
-        times = weights, cache_bytes / speed, bus_bytes / bus, launches * gpus.LAUNCH_SECONDS
-        return Counter(dict(zip(("weights", "the cache on the GPU", "the bus", "launches"), times, strict=True)))
+        times = weights, cache_bytes / speed, bus_bytes / bus, launches * rates.launch_seconds
+        stages = dict(zip(("weights", "the cache on the GPU", "the bus", "launches"), times, strict=True))
+        if setting.shards > 1:
+            stages["between the GPUs"] = setting.exchange_seconds(1, text.hidden_size, len(layers))
+        return Counter(stages)
 
     # Pieces that come from the host are attended to while the next ones are on their way.
     stages, name = step(memory.kv_bytes - on_host, on_host, DENSE_LAUNCHES * len(layers)), "dense"
@@ -109,8 +106,9 @@ def decode_time(
         )
         ranked = [layer for layer in layers if layer.shape.lossy and layer.shape.heads]
         windows = sum(min(length, x.shape.window) * x.shape.geometry.token_bytes for x in layers if x not in ranked)
+        own = windows + sum(_sparse_bytes(layer, length, density, spilled) for layer in ranked)
         sparse = step(
-            windows + sum(_sparse_bytes(layer, length, density, spilled) for layer in ranked),
+            own * setting.rows * rates.itemsize / ITEMSIZE,
             on_host * density * (1 - reuse),
             len(ranked) * (SPARSE_LAUNCHES + SEARCH_LAUNCHES + KEEPING_LAUNCHES * spilled),
         )

@@ -1,5 +1,7 @@
 """The published peak rates of some GPUs, and the shares of them that the cost model assumes are reached."""
 
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import OptionError
@@ -13,36 +15,109 @@ LAUNCH_SECONDS = 5e-6
 
 class Gpu(NamedTuple):
     name: str
-    memory_gib: int
+    memory_gib: float
     tflops: float  # Dense 16-bit products on tensor cores, accumulated in fp32.
     fp8_tflops: float | None
     memory_gb_per_second: float
     bus_gb_per_second: float  # PCIe, in one direction.
+    link_gb_per_second: float | None = None  # To another GPU, in one direction, if it is not over that bus.
+    one_pool: bool = False  # Its memory is the host's.
+    # `doctor --measure` replaces the assumptions below.
+    matmul_share: float = MATMUL_SHARE
+    attention_share: float = ATTENTION_SHARE
+    sparse_share: float = ATTENTION_SHARE
+    memory_share: float = MEMORY_SHARE
+    bus_share: float = BUS_SHARE
+    launch_seconds: float = LAUNCH_SECONDS
+    dtype: str = "bfloat16"
+    measured: bool = False
+
+    @property
+    def memory_speed(self) -> float:
+        """In bytes a second, as the other speeds are."""
+        return self.memory_gb_per_second * 1e9 * self.memory_share
+
+    @property
+    def bus_speed(self) -> float:
+        return self.bus_gb_per_second * 1e9 * self.bus_share
+
+    @property
+    def link_speed(self) -> float:
+        return (self.link_gb_per_second or self.bus_gb_per_second) * 1e9 * self.bus_share
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2
 
 
 GPUS = {
-    "h100": Gpu("H100 SXM", 80, 989, 1979, 3350, 64),
+    "h100": Gpu("H100 SXM", 80, 989, 1979, 3350, 64, 450),
     "h100-pcie": Gpu("H100 PCIe", 80, 756, 1513, 2000, 64),
-    "h200": Gpu("H200 SXM", 140, 989, 1979, 4800, 64),
-    "a100-80gb": Gpu("A100 SXM 80GB", 80, 312, None, 2039, 32),
+    "h200": Gpu("H200 SXM", 140, 989, 1979, 4800, 64, 450),
+    "b200": Gpu("B200", 178, 2250, 4500, 7700, 64, 900),
+    "a100-80gb": Gpu("A100 SXM 80GB", 80, 312, None, 2039, 32, 300),
     "a100-40gb": Gpu("A100 40GB", 40, 312, None, 1555, 32),
+    "a10": Gpu("A10", 22, 125, None, 600, 32),
+    "a6000": Gpu("RTX A6000", 47, 155, None, 768, 32),
+    "l4": Gpu("L4", 22, 121, 242, 300, 32),
     "l40s": Gpu("L40S", 45, 362, 733, 864, 32),
+    "3090": Gpu("RTX 3090", 24, 71, None, 936, 32),
     "4090": Gpu("RTX 4090", 24, 165, 330, 1008, 32),
+    "5090": Gpu("RTX 5090", 32, 209, 419, 1792, 64),
+    "mi300x": Gpu("MI300X", 192, 1307, None, 5300, 64),  # Our FP8 kernels are for NVIDIA's format.
 }
+# TFLOPS from the cores and their clock, GB a second, and the least GiB with which that variant is sold.
+MACS = {
+    "m1": (2.6, 68, 8), "m1-pro": (5.2, 200, 16), "m1-max": (10.4, 400, 32), "m1-ultra": (21, 800, 64),
+    "m2": (3.6, 100, 8), "m2-pro": (6.8, 200, 16), "m2-max": (13.6, 400, 32), "m2-ultra": (27.2, 800, 64),
+    "m3": (3.5, 100, 8), "m3-pro": (6.4, 150, 18), "m3-max": (14.2, 400, 48), "m3-ultra": (28, 819, 96),
+    "m4": (4.3, 120, 16), "m4-pro": (8.5, 273, 24), "m4-max": (17, 546, 48),
+}  # fmt: skip
+NAMES = f"{', '.join(GPUS)}, or a Mac from m1 to m4-max with its memory, as in m4-max-128gb"
+
+
+def _mac(chip: str, gib: int | None) -> Gpu:
+    """macOS lets the GPU have two thirds of a small memory, and three quarters of a large one."""
+    tflops, speed, least = MACS[chip]
+    gib = gib or least
+    usable = gib * (3 / 4 if gib > 32 else 2 / 3)
+    return Gpu(f"{chip.replace('-', ' ').title()} {gib} GB", usable, tflops, None, speed, speed, one_pool=True)
 
 
 def gpu_named(name: str) -> Gpu:
-    if not isinstance(name, str) or name.lower() not in GPUS:
-        raise OptionError(
-            f"There are no rates for gpu={name!r}. Choose from {', '.join(GPUS)}, or pass a Gpu of your own."
-        )
-    return GPUS[name.lower()]
+    key = re.sub(r"^(rtx|mac)-?", "", "-".join(str(name).lower().replace("_", " ").split()))
+    if (mac := re.fullmatch(r"(.*?)(?:-(\d{1,4})gi?b)?", key)) and mac[1] in MACS:
+        return _mac(mac[1], int(mac[2] or 0))
+    if (key := {"a100": "a100-80gb", "h100-80gb": "h100", "h100-sxm": "h100"}.get(key, key)) not in GPUS:
+        raise OptionError(f"There are no rates for gpu={name!r}. Choose from {NAMES}, or pass a Gpu of your own.")
+    return GPUS[key]
+
+
+def counted(text: str) -> list[str]:
+    """ "2x4090" as two of "4090"."""
+    match = re.fullmatch(r"([1-9]\d?) ?[x×] ?(.+)", text.strip(), re.IGNORECASE)
+    return [match[2]] * int(match[1]) if match else [text]
+
+
+def gpus_named(given: str | Gpu | Sequence[str | Gpu]) -> list[Gpu]:
+    parts = given if isinstance(given, Sequence) and not isinstance(given, str | Gpu) else [given]
+    found = [y for x in parts for y in ([x] if isinstance(x, Gpu) else map(gpu_named, counted(str(x))))]
+    if not found or (len(found) > 1 and any(gpu.one_pool for gpu in found)):
+        raise OptionError(f"gpu={given!r} is not one machine. Name one Mac, or one or more GPUs.")
+    return found
+
+
+def slowest(gpus: Sequence[Gpu]) -> Gpu:
+    """Several GPUs are modelled at the rates of the slowest, under the name of all."""
+    names = [gpu.name for gpu in gpus]
+    name = " and ".join(f"{names.count(x)} x " * (names.count(x) > 1) + x for x in dict.fromkeys(names))
+    return min(gpus, key=lambda gpu: gpu.tflops)._replace(name=name)
 
 
 def key_of(device_name: str) -> str | None:
     """The entry for a name as the driver gives it, such as "NVIDIA H100 80GB HBM3"."""
     words = device_name.lower().replace("-", " ").split()
-    if "nvl" in words or "laptop" in words:  # These variants have rates of their own.
+    if {"nvl", "laptop", "ti"} & set(words):  # These variants have rates of their own.
         return None
     matching = [key for key in GPUS if all(part in words for part in key.split("-"))]
     return max(matching, key=len, default=None)

@@ -1,129 +1,52 @@
-"""`plan`: whether a prompt fits, from a config alone."""
+"""`plan`: whether a prompt fits and how long it takes, from a config alone."""
 
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..caches import Policy
-from ..errors import OptionError
-from ..kernels import devices
-from ..loading import load_config, meta_model
-from ..patches.api import make_options
-from ..patches.drafting import why_not_drafted
-from ..patches.inspection import inspect_model
-from ..patches.sizes import shape_of
-from ..patches.spec import context_window
-from ..patterns import Dense
-from ..patterns.decoding import SparseSteps
-from ..utils.presets import SHAPES, preset_config
-from ..utils.settings import check_choice, check_int
-from ..utils.tables import Table, Tabular
-from ..utils.units import parse_tokens, show_bytes
-from . import advice, usage
-from .fit import (
-    DECODE_AHEAD,
-    FEWEST_DRAFTED,
-    MARGIN,
-    UNLIMITED,
-    Device,
-    Job,
-    cache_bytes,
-    drafting_pays,
-    fit_all,
-    longest,
-)
+from ..errors import DoesNotFitError, OptionError
+from . import rates
+from .budget import config_of, plan_memory
+from .cost import prefill_time
+from .decode_cost import decode_time
+from .gpus import Gpu, gpus_named, slowest
 from .limits import Limits, MaxMemory
-from .weights import BITS, count_weights
+from .plans import Plan, Speed
+from .setting import Gpus, limits_of
 
-_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_ONE_POOL = "shared memory"  # The name of a GPU whose memory is the host's, as on a Mac.
-
-
-@dataclass(frozen=True, repr=False)
-class Plan(Tabular):
-    tokens: int
-    fits: bool
-    max_tokens: int  # The longest prompt that fits, to within 0.1%.
-    device_bytes: int  # The peak on the fullest device, over prefill and decoding.
-    host_bytes: int
-    kv_bytes: int  # The whole cache, wherever it lives.
-    weight_bytes: int
-    working_bytes: int  # Beside weights and cache, on the fullest device, in the prefill.
-    bytes_per_token: int  # Read from host memory for each new token, at most. Verified decoding reads it once a draft.
-    stock_bytes: int  # What the stock model would need on one GPU, keeping only the last logits.
-    chunk_size: int
-    per_device: dict[str, tuple[int, int]]  # Peak and limit.
-    host_limit: int
-    advice: str
-    hidden_on_host: bool = False  # During the prefill. They count towards `host_bytes`.
-    decode: str = "dense"  # What `generate` will do: "dense", "sparse" or "verified".
-    host_cache_bytes: int = 0  # While it decodes.
-
-    def table(self) -> Table:
-        def of(used: int, limit: int) -> str:
-            return show_bytes(used) + ("" if limit > UNLIMITED // 2 else f" of {show_bytes(limit)}")
-
-        rows = [
-            ("prompt", f"{self.tokens:,} tokens, in chunks of {self.chunk_size:,}"),
-            ("weights", show_bytes(self.weight_bytes)),
-            ("cache", show_bytes(self.kv_bytes)),
-            ("working memory", show_bytes(self.working_bytes)),
-            *((f"peak on {name}", of(*sizes)) for name, sizes in self.per_device.items()),
-            ("kept on the host", of(self.host_bytes, self.host_limit)),
-            ("stock would need", show_bytes(self.stock_bytes)),
-            ("fits", "yes" if self.fits else "no"),
-            ("longest prompt", f"{self.max_tokens:,} tokens"),
-        ]
-        return Table(rows + [("note", self.advice)] * bool(self.advice))
+__all__ = ["Plan", "config_of", "plan"]
 
 
-def config_of(config_or_name: Any) -> Any:
-    """The config of a model, a folder, a Hub id or a built-in shape."""
-    config = getattr(config_or_name, "config", config_or_name)
-    if not isinstance(config, str | os.PathLike):
-        return config
-    return preset_config(str(config)) if config in SHAPES and not os.path.exists(config) else load_config(config)
+def _speed(config: Any, tokens: int, gpus: list[Gpu], options: dict[str, Any]) -> Speed:
+    figures = []
+    for model, figure in ((prefill_time, "seconds"), (decode_time, "tokens_per_second")):
+        try:
+            figures.append(getattr(model(config, tokens, gpus, **options), figure))
+        except (OptionError, DoesNotFitError):  # The plan has checked the options, so these are just not modelled.
+            figures.append(None)
+    return Speed(*figures)
 
 
-def _limits(limits: Limits) -> tuple[dict[str, int], int]:
-    """Of the devices that compute, and of the host. For a GPU that the caller describes, its host is unknown too."""
-    if limits.one_pool:
-        return {_ONE_POOL: limits.cards[0]}, limits.cards[0]
-    if limits.cards or limits.every:
-        cards = limits.cards or {0: limits.every or 0}
-        return {f"card {index}": size for index, size in sorted(cards.items())}, limits.host or UNLIMITED
-    device, host = devices.default_device(), limits.host or usage.free_host_bytes()
-    if device.type == "cpu":
-        return {"cpu": host}, host
-    free = usage.free_bytes(device) or UNLIMITED
-    return ({"card 0": free}, host) if usage.can_spill(device) else ({_ONE_POOL: min(free, host)}, min(free, host))
+def _with_times(memory: Plan, config: Any, gpus: list[Gpu], dtype: Any, options: dict[str, Any]) -> Plan:
+    def noting(note: str) -> Plan:
+        return replace(memory, advice=f"{memory.advice} {note}".strip())
 
-
-def _is_host(limits: dict[str, int]) -> bool:
-    return "cpu" in limits or _ONE_POOL in limits
-
-
-def _spread(limits: dict[str, int], first: int, layers: list[int], last: int, tensor_parallel: bool) -> list[Device]:
-    """Every GPU takes a share of each layer, or else whole layers in proportion to its memory."""
-    sizes = list(limits.values())
-    if tensor_parallel:
-        return [
-            Device(min(sizes), first + (sum(layers) + last) // len(sizes), tuple(range(len(layers))), False, False)
-        ] * len(sizes)
-    cuts = [round(len(layers) * sum(sizes[:index]) / sum(sizes)) for index in range(len(sizes) + 1)]
-    return [
-        Device(
-            size,
-            sum(layers[a:b]) + first * (i == 0) + last * (i == len(sizes) - 1),
-            tuple(range(a, b)),
-            _is_host(limits),
-            len(sizes) == 1,
-        )
-        for i, (size, a, b) in enumerate(zip(sizes, cuts, cuts[1:], strict=False))
-    ]
+    gpu = slowest(gpus)
+    if dtype is not None and ("32" in str(dtype)) != (gpu.itemsize == 4):
+        return noting(f"There are no times, because the rates of the {gpu.name} are for {gpu.dtype}.")
+    dense, sparse = dict(options), dict(options)
+    for name, exact in (("attn", "dense"), ("decode", "auto")):
+        if options[name] != "sparse":
+            sparse |= {name: "sparse", f"{name}_kwargs": None}
+        if options[name] == "sparse" or name == "attn":
+            dense |= {name: exact, f"{name}_kwargs": None}
+    both = {name: _speed(config, memory.tokens, gpus, each) for name, each in (("dense", dense), ("sparse", sparse))}
+    own = both["dense"] if options == dense else _speed(config, memory.tokens, gpus, options)
+    memory = noting("Some of these options have no modelled time. check measures it.") if None in own else memory
+    source = "measured" if gpu.measured else "published"
+    return replace(memory, gpu=f"{gpu.name}, at its {source} rates", modelled=both, **own._asdict())
 
 
 def plan(
@@ -145,6 +68,7 @@ def plan(
     tensor_parallel: bool = False,
     decode: str = "auto",
     decode_kwargs: Mapping[str, Any] | None = None,
+    gpu: Gpus | None = None,
     **unknown: Any,
 ) -> Plan:
     """Plan a prompt of `tokens` per row, and the decoding after it. Needs no weights and no GPU.
@@ -156,98 +80,30 @@ def plan(
         batch_size: Rows in the call. `num_beams` multiplies them.
         max_new_tokens: How far the cache will grow after the prompt.
         dtype: By default the model's or the config's, else bfloat16.
-        weights: "int4" or "int8" for layers quantised by bitsandbytes.
+        weights: "int4", "int8" or "fp8", as `load` quantises them.
         tensor_parallel: Each GPU takes a share of every layer.
+        gpu: A name such as "h100", "2x4090" or "m4-max-128gb", which gives the memory and the rates for modelled
+            times. By default the rates are this machine's, if they are known and `max_memory` describes no GPU.
 
     The other options are those of `patch`.
 
     Example:
-        >>> plan = ml.plan("llama-3-8b-1m", "1M", {0: "76GiB", "cpu": "100GiB"})
-        >>> print(plan, plan.fits, plan.max_tokens)
+        >>> plan = ml.plan("llama-3-8b-1m", "1M", {"cpu": "100GiB"}, gpu="h100")
+        >>> print(plan, plan.fits, plan.max_tokens, plan.prefill_seconds)
     """
-    options = make_options(
-        attn, attn_kwargs, kv, kv_kwargs, chunk_size, max_memory, cpu_embedding=cpu_embedding,
+    gpus, limits = [] if gpu is None else gpus_named(gpu), Limits.parse(max_memory)
+    options: dict[str, Any] = dict(
+        max_memory=limits_of(gpus, max_memory) if gpus else max_memory, chunk_size=chunk_size, attn=attn,
+        attn_kwargs=attn_kwargs, kv=kv, kv_kwargs=kv_kwargs, cpu_embedding=cpu_embedding, batch_size=batch_size,
+        num_beams=num_beams, max_new_tokens=max_new_tokens, weights=weights, tensor_parallel=tensor_parallel,
         decode=decode, decode_kwargs=decode_kwargs, **unknown,
     )  # fmt: skip
-    steps = options.decoding if isinstance(options.decoding, SparseSteps) else None
-    count = parse_tokens(tokens)
-    check_int("batch_size", batch_size, 1)
-    check_int("num_beams", num_beams, 1)
-    check_int("max_new_tokens", max_new_tokens, 0)
-    check_choice("weights", weights, (None, *BITS))
-    config = config_of(config_or_name)
-    spec = inspect_model(meta_model(config))
-    limits, host = _limits(options.limits)
-    stated = getattr(config_or_name, "dtype", None) or config.dtype or torch.bfloat16  # A model may have been cast.
-    name = str(dtype or stated).removeprefix("torch.")
-    check_choice("dtype", name, _DTYPES)
-    shape = shape_of(spec, _DTYPES[name].itemsize, len(limits) if tensor_parallel else 1)
-    table, layers, rest, tied, plain_experts = count_weights(config, spec, shape.itemsize, weights)
-    if cpu_embedding and tied:
-        raise OptionError("cpu_embedding=True saves nothing here: the head shares the embedding table. Leave it out.")
-    moved = table if cpu_embedding and not _is_host(limits) else 0
-    cards, policy = _spread(limits, table - moved, layers, rest, tensor_parallel), options.policy
-
-    job = Job(
-        count,
-        batch_size * num_beams,
-        0,
-        max_new_tokens,
-        hidden_copies=1 + (spec.entry is spec.decoder and len(spec.path) > 2),  # A wrapper keeps its embeddings.
-        selects=not isinstance(options.pattern, Dense),
-        chunk_size=chunk_size,
-        copies_keys=options.pattern.copies_keys(count),
-        share=steps.share if steps and steps.required else None,
-    )
-    ahead = max_new_tokens - 1 if max_new_tokens > 1 else DECODE_AHEAD
-    step = replace(job, tokens=1, past=count, future=ahead, selects=False)
-    prefill, later = (fit_all(shape, policy, phase, cards, host - moved) for phase in (job, step))
-    fits = all(p.fits for p in prefill)
-    peaks = [
-        max(a.device_bytes, b.device_bytes * (b.fits and max_new_tokens > 0))
-        for a, b in zip(prefill, later, strict=True)
-    ]
-    on_host, note, chosen = sum(p.host_cache_bytes for p in later), "", decode if job.share is not None else "dense"
-    if steps and not steps.required and on_host and max_new_tokens > FEWEST_DRAFTED and not _is_host(limits):
-        drafted = fit_all(shape, policy, replace(step, share=steps.share), cards, host - moved)
-        can_draft = num_beams == 1 and not tensor_parallel and not why_not_drafted(spec, policy)
-        chosen = "verified" if can_draft and drafting_pays(shape, later, drafted) else "dense"
-    density = (
-        steps.layout([0], count + 1, options.dense_below).density(count + 1) if steps and chosen == "sparse" else 1
-    )
-    if not fits:
-        note = advice.about_not_fitting(shape, policy, job, cards, host - moved, prefill)
-    elif on_host and not policy.offload:
-        note = advice.about_spilling(shape, job, cards, host - moved, later, chosen)
-    notes = [note] * bool(note)
-    if count > (window := context_window(spec.config) or count):
-        notes.append(f"The model's window is {window:,} tokens. A longer prompt runs, but answers may be poor.")
-    if fits and dtype is None and shape.itemsize == 2 and 2 * peaks[0] > limits.get("cpu", UNLIMITED) * (1 - MARGIN):
-        notes.append(f"It fits in {name} alone, and load chooses float32 on a CPU. Pass dtype={name!r} to load.")
-    if plain_experts:
-        notes.append(f"bitsandbytes does not quantise this model's experts, which take {show_bytes(plain_experts)}.")
-    copies = len(cards) if tensor_parallel else 1
-    cache = copies * cache_bytes(shape, policy, job)
-    whole = shape_of(spec, shape.itemsize)
-    exact = cache_bytes(whole, Policy(), job)
-    stock = table + sum(layers) + rest + exact + whole.stock_work_bytes(job.batch * count)
-    return Plan(
-        count,
-        fits,
-        longest(shape, policy, job, cards, host - moved),
-        max(peaks),
-        moved
-        + max(sum(p.host_bytes for p in phase) for phase in (prefill, later if job.share is not None else prefill)),
-        cache,
-        table + sum(layers) + rest,
-        max(p.working_bytes for p in prefill),
-        int(on_host * density),
-        stock,
-        prefill[0].chunk_size,
-        {name: (peak, limits[name]) for name, peak in zip(limits, peaks, strict=True)},
-        host,
-        " ".join(notes),
-        prefill[0].hidden_on_host,
-        chosen,
-        on_host,
-    )
+    is_model = hasattr(config_or_name, "config")
+    config = config_or_name if is_model else config_of(config_or_name)
+    memory = plan_memory(config, tokens, dtype=dtype, **options)
+    if not (gpus or limits.cards or limits.every) and (own := rates.of_this_machine()) is not None:
+        gpus, (_, room) = [own], next(iter(memory.per_device.values()))
+        options["max_memory"] = {0: room, "cpu": memory.host_limit}
+    if not (gpus and memory.fits):
+        return memory
+    return _with_times(memory, config_of(config), gpus, dtype or (config.dtype if is_model else None), options)

@@ -9,7 +9,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from ..errors import OptionError
 from ..patches.spec import ModelSpec
 
-BITS = {"int4": 4.5, "int8": 8.25}  # With their scales.
+BITS = {"int4": 4.5, "int8": 8.25, "fp8": 8.03}  # With their scales.
 
 
 class Weights(NamedTuple):
@@ -41,8 +41,12 @@ def _scheme(config: Any, weights: str | None) -> _Scheme | None:
         return _Scheme(four if given.get("load_in_4bit") else BITS["int8"], skipped=skipped)
     if given.get("quant_method") == "mxfp4":
         return _Scheme(4.25, linear=False, experts=True)
+    if "Float8" in str(given.get("quant_type")):  # As torchao names it.
+        return _Scheme(BITS["fp8"], skipped=skipped)
     if not (bits := given.get("bits") or (8 if given.get("quant_method") == "fp8" else None)):
-        raise OptionError("The config's quantization_config does not state its bits. Pass weights='int4' or 'int8'.")
+        raise OptionError(
+            "The config's quantization_config does not state its bits. Pass weights='int4', 'int8' or 'fp8'."
+        )
     group = max(given.get("group_size") or 0, 0) or 128  # Each group has a 16-bit scale and a zero point.
     return _Scheme(bits + max(0.25, (16 + bits) / group), experts=True, skipped=skipped)
 

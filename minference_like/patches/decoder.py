@@ -40,6 +40,7 @@ def _begin(patch: Patch, cache: Any, kwargs: dict[str, Any]) -> Call:
         padding_mask(spec, kwargs.get("attention_mask"), batch, past, tokens), batch, past, tokens
     )
     metadata.images = images.spans(spec, kwargs, past, past + tokens)
+    is_first, state.prompt_goes_on = not past or state.prompt_goes_on, False
     call = Call(
         patch=patch,
         cache=cache,
@@ -49,7 +50,7 @@ def _begin(patch: Patch, cache: Any, kwargs: dict[str, Any]) -> Call:
         is_prompt=is_prompt,
         keeps_cache=keeps_cache,
         keywords=frozenset(kwargs),
-        evicts=not past and keeps_cache and policy.would_evict(max(metadata.counts), len(spec.layers)),
+        evicts=is_first and keeps_cache and policy.would_evict(max(metadata.counts), len(spec.layers)),
     )
     if state.drafting is not None or (tokens == 1 and not is_prompt and patch.options.decoding.required):
         call.layout = state.drafting or planning.layout_of(patch, metadata.starts, past + 1)

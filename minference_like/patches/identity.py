@@ -8,6 +8,7 @@ from dataclasses import asdict
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import chat
@@ -16,7 +17,7 @@ from ..patterns import PATTERNS, Dense
 from ..utils.checkpoints import row_sums, weights_digest
 from .inspection import layer_config
 from .spec import ModelSpec
-from .state import Options
+from .state import Options, Patch
 
 _PROBE = "A probe of the tokenizer: 12345, naïve, 你好.\n"
 _FIRST_SETTINGS = (
@@ -128,3 +129,14 @@ def lossy_reading(options: Options, tokens: int) -> str | None:
     if isinstance(pattern, Dense) or tokens < options.dense_below:
         return None
     return f"attn={_name_in(PATTERNS, pattern)!r}, as {pattern!r:.300}"
+
+
+def reading_key(patch: Patch, tokenizer: Any, content: Any) -> str:
+    """A digest that differs wherever reading `content`, which is any JSON value, would give another cache."""
+    options, model = patch.options, identity(patch.spec, tokenizer, torch.tensor(chat.encode(tokenizer, _PROBE)))
+    model["chat template"].pop()  # The rendered turn, which may hold today's date.
+    how: list[Any] = [storage_of(options), weights_digest(patch.spec.embedding)]
+    if not isinstance(pattern := options.pattern, Dense):
+        how += [repr(pattern), repr(getattr(pattern, "heads", None)), options.dense_below]
+        how += [options.chunk_size] * pattern.depends_on_chunks
+    return _digest([content, model, how])

@@ -81,7 +81,7 @@ def _expanded(step: Step, q: Tensor) -> Iterator[Piece]:
 
 def attend_expanded(step: Step, queries: Queries) -> Tensor:
     q, scale, engine, sinks = queries
-    if step.kv.store.policy.evicts and not step.call.metadata.past:
+    if step.kv.store.policy.evicts and step.call.evicts:
         eviction.watch(step, queries._replace(q=absorb_query(step, q)))
     tally_of(step).add(Context(q, step.source(), step.start, scale, engine), None)
     mask = Mask(step.start, step.window, valid=step.visible(q.device))

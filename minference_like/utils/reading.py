@@ -9,16 +9,24 @@ MOST_BYTES = 2**28  # About 60 million tokens.
 _CONTROLS = frozenset(map(chr, [*range(1, 7), *range(14, 26), *range(28, 32)]))
 
 
-def read_text(path: str | Path, encoding: str | None = None) -> str:
-    """The file's text with Unix line ends. Empty and binary files are refused."""
+def read_bytes(path: str | Path) -> bytes:
+    """At most one byte more than the limit."""
     try:
         with open(path, "rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            return file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from None
+
+
+def read_text(path: str | Path, encoding: str | None = None) -> str:
+    """The file's text with Unix line ends. Empty and binary files are refused."""
+    return as_text(read_bytes(path), path, encoding)
+
+
+def as_text(data: bytes, path: object, encoding: str | None) -> str:
     if len(data) > MOST_BYTES:
         raise InputError(f"{path} is larger than 256 MiB, the limit for a text. Split it into smaller files.")
-    binary = InputError(f"{path} is a binary file, not text. Convert it first (pdftotext for a PDF, pandoc for Word).")
+    binary = InputError(f"{path} is a binary file, not text. Convert it first, as pandoc does for Word.")
     if data.startswith((b"%PDF-", b"PK\x03\x04")):
         raise binary
     name = encoding or detect_encoding(data)

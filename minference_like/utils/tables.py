@@ -9,11 +9,13 @@ from dataclasses import dataclass
 class Table:
     rows: Sequence[Sequence[object]]
     header: Sequence[str] = ()
+    notes: Sequence[str] = ()  # Sentences below it.
 
     def __repr__(self) -> str:
         lines = [[str(cell) for cell in row] for row in ([self.header] if self.header else []) + list(self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        return "\n".join([*table, *[""] * bool(self.notes), *self.notes])
 
     def _repr_html_(self) -> str:
         def line(cells: Sequence[object], tag: str) -> str:
@@ -24,7 +26,8 @@ class Table:
             )
 
         head = line(self.header, "th") if self.header else ""
-        return f"<table>{head}{''.join(line(row, 'td') for row in self.rows)}</table>"
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+        return f"<table>{head}{''.join(line(row, 'td') for row in self.rows)}</table>{notes}"
 
 
 class Tabular:

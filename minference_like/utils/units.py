@@ -36,6 +36,12 @@ def parse_tokens(value: object) -> int:
     return int(count)
 
 
+def show_seconds(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
 def show_bytes(size: float) -> str:
     for name, unit in (("GiB", GIB), ("MiB", 2**20), ("KiB", 2**10)):
         if abs(size) >= unit:

@@ -121,6 +121,9 @@ class QWenTokenizer(_RankTokenizer):
         opening = [self.im_start_id, *self._text(role), *self._text("\n")]
         return opening if content is None else [*opening, *self._text(content), self.im_end_id, *self._text("\n")]
 
+    def conversation_ids(self, messages: list[dict[str, Any]]) -> list[int]:
+        return list(self.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+
     def user_turn(self) -> tuple[list[int], list[int]] | None:
         """None under a template of the caller's own."""
         opening = self.turn_ids("system", SYSTEM) + self.turn_ids("user", None)

@@ -34,6 +34,14 @@ class Prediction(NamedTuple):
     nats: Tensor  # [codes]: the negative log-likelihood of each repeated code.
     found: Tensor  # [codes]: whether greedy decoding would have given the whole code.
 
+    @classmethod
+    def of(cls, prompt: Prompt, logits: list[Tensor]) -> "Prediction":
+        """From the logits that predict the prose, and then those that predict each code."""
+        prose, *codes = (x.float().log_softmax(-1).cpu() for x in logits)
+        pairs = [(rows, prompt.ids[0, at.start : at.stop].cpu()) for rows, at in zip(codes, prompt.codes, strict=True)]
+        nats = torch.stack([-rows.gather(1, ids[:, None]).sum() for rows, ids in pairs])
+        return cls(prose, nats, torch.tensor([rows.argmax(1).equal(ids) for rows, ids in pairs]))
+
 
 class Quality(NamedTuple):
     """A `Prediction` beside the stock model's."""
@@ -42,10 +50,16 @@ class Quality(NamedTuple):
     extra_nats: float  # The mean over the codes. It is negative where the codes became more likely.
     extra_nats_error: float  # The standard error of that mean.
     found: int
+    agreement: float  # The share of the positions of prose at which both have the same top token.
 
 
-def build(tokenizer: Any, text: str, tokens: int, seed: int = 0) -> Prompt:
-    """A prompt of exactly `tokens` tokens, from the start of `text`. `seed` chooses the codes and their order."""
+def build(
+    tokenizer: Any, text: str, tokens: int, seed: int = 0, *, scored: int = SCORED, at_most: bool = False
+) -> Prompt:
+    """A prompt of `tokens` tokens from the start of `text`, or with `at_most` of fewer if the text ends first.
+
+    `seed` chooses the codes and their order, and `scored` is the number of positions of prose.
+    """
     generator = random.Random(seed)
     names = generator.sample(list(itertools.product(_COLOURS, _PLACES)), CODES)
     facts = [
@@ -55,21 +69,22 @@ def build(tokenizer: Any, text: str, tokens: int, seed: int = 0) -> Prompt:
         ]
         for colour, place in names
     ]
-    length = tokens - 2 * sum(len(part) for fact in facts for part in fact)
-    source, planted = chat.encode(tokenizer, text)[: max(0, length)], length - SCORED - TAIL
+    ids = chat.leading_ids(tokenizer)
+    length = tokens - len(ids) - 2 * sum(len(part) for fact in facts for part in fact)
+    source, planted = chat.encode(tokenizer, text)[: max(0, length)], length - scored - TAIL
     if planted < CODES:
         raise InputError(
             f"{tokens:,} tokens leave no room for the codes. Ask for more than {tokens - planted + CODES:,}."
         )
-    if len(source) < length:
-        raise InputError(f"The text has {len(source):,} tokens and {length:,} are needed. Give a longer text.")
+    if len(source) < (needed := scored + TAIL + CODES if at_most else length):
+        raise InputError(f"The text has {len(source):,} tokens and {needed:,} are needed. Give a longer text.")
 
-    ids: list[int] = []
+    planted = len(source) - scored - TAIL
     cuts = [0, *(planted * (2 * index + 1) // (2 * CODES) for index in range(CODES))]
     for (start, stop), fact in zip(itertools.pairwise(cuts), facts, strict=True):
         ids += itertools.chain(source[start:stop], *fact)
     ids += source[cuts[-1] : -TAIL]
-    prose, codes = range(len(ids) - SCORED, len(ids)), []
+    prose, codes = range(len(ids) - scored, len(ids)), []
     for lead, code, end in generator.sample(facts, CODES):
         codes.append(range(len(ids) + len(lead), len(ids) + len(lead) + len(code)))
         ids += lead + code + end
@@ -78,15 +93,8 @@ def build(tokenizer: Any, text: str, tokens: int, seed: int = 0) -> Prompt:
 
 def read(prompt: Prompt, logits: Tensor) -> Prediction:
     """`logits` is [positions, vocabulary], for the last positions of the prompt."""
-    skipped = prompt.ids.shape[1] - len(logits)
-
-    def predicting(positions: range) -> Tensor:
-        return logits[positions.start - skipped - 1 : positions.stop - skipped - 1].float().log_softmax(-1).cpu()
-
-    pairs = [(predicting(code), prompt.ids[0, code.start : code.stop]) for code in prompt.codes]
-    nats = torch.stack([-rows.gather(1, ids[:, None]).sum() for rows, ids in pairs])
-    found = torch.tensor([rows.argmax(1).equal(ids) for rows, ids in pairs])
-    return Prediction(predicting(prompt.prose), nats, found)
+    first = prompt.ids.shape[1] - len(logits) + 1  # The position that the first row predicts.
+    return Prediction.of(prompt, [logits[x.start - first : x.stop - first] for x in (prompt.prose, *prompt.codes)])
 
 
 @torch.no_grad()
@@ -98,4 +106,5 @@ def predict(model: Any, prompt: Prompt) -> Prediction:
 
 def compare(ours: Prediction, stock: Prediction) -> Quality:
     kl, extra = (stock.prose.exp() * (stock.prose - ours.prose)).sum(-1).mean(), ours.nats - stock.nats
-    return Quality(float(kl), float(extra.mean()), float(extra.std() / len(extra) ** 0.5), int(ours.found.sum()))
+    error, agreement = extra.std() / len(extra) ** 0.5, (ours.prose.argmax(1) == stock.prose.argmax(1)).float().mean()
+    return Quality(float(kl), float(extra.mean()), float(error), int(ours.found.sum()), float(agreement))

@@ -1,36 +1,35 @@
 """`Document`: prefill a text once, then ask about it many times."""
 
-import contextlib
 import inspect
 import json
 import os
 import struct
 import threading
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import GenerationMixin
 
-from . import chat
-from .caches import saving
-from .caches.state import Generation, Transaction
-from .errors import FormatError, InputError, MinferenceError, OptionError, UnsupportedCallError, warn
-from .memory import usage
-from .memory.fit import Job
-from .memory.placement import device_of
-from .patches.adoption import adopt, new_cache
-from .patches.api import find_patch
-from .patches.changes import follow_changes
-from .patches.compat import CACHE
-from .patches.identity import differences, identity, identity_of_format_1, lossy_reading, storage_of
-from .patches.images import without_image_offsets
-from .patches.long_text import check_length
-from .patches.planning import arrange
-from .patches.state import Patch
-from .utils.files import atomic
-from .utils.settings import check_int
+from .. import chat
+from ..caches import saving
+from ..caches.state import CacheState, Generation, Transaction
+from ..chat import OpenTurn
+from ..errors import FormatError, InputError, MinferenceError, OptionError, UnsupportedCallError, warn
+from ..memory import usage
+from ..memory.fit import Job
+from ..patches.adoption import adopt, new_cache
+from ..patches.api import find_patch
+from ..patches.changes import follow_changes
+from ..patches.compat import CACHE
+from ..patches.identity import differences, identity, identity_of_format_1, lossy_reading, storage_of
+from ..patches.long_text import check_length
+from ..patches.planning import arrange
+from ..patches.positions import fresh_positions
+from ..patches.state import Patch
+from ..utils.files import atomic
+from ..utils.settings import check_int
+from .conversation import Chat
 
 FORMAT, VERSION = "minference_like.document", 2
 _ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
@@ -44,10 +43,15 @@ _DAMAGE = (
     TypeError,
     ValueError,
 )
-_REMEMBERING = threading.RLock()  # Held while a model that remembers its prompts works for a document.
 
 
-def _patch_of(model: Any) -> Patch:
+class Reply(NamedTuple):
+    answer: str
+    tokens: int  # In the prompt, the document's included.
+    cached_tokens: int  # Those of them that were not read again.
+
+
+def patch_of(model: Any) -> Patch:
     if (patch := find_patch(model)) is None or not patch.spec.top.can_generate():
         raise UnsupportedCallError(
             "A Document needs a patched language model. Call minference_like.patch(model) first."
@@ -56,18 +60,15 @@ def _patch_of(model: Any) -> Patch:
     return patch
 
 
-@contextlib.contextmanager
-def _fresh_positions(patch: Patch) -> Iterator[None]:
-    """Keep what the model remembers of other prompts out of this one's positions."""
-    spec, rotary = patch.spec, patch.spec.rotary
-    kinds, zero = getattr(rotary, "rope_type", ""), torch.zeros(1, 1, 1, device=device_of(spec.modules[0]))
-    kinds = kinds if isinstance(kinds, dict) else {None: kinds}
-    remembers = {"dynamic", "longrope"} & set(kinds.values()) or any("rope_deltas" in vars(x) for x in spec.path)
-    with _REMEMBERING if remembers else contextlib.nullcontext(), without_image_offsets(spec):
-        for layer_type, kind in kinds.items():
-            if "dynamic" in kind:  # It keeps the scale of the longest context so far, until it meets a short one.
-                rotary(zero, zero[0].long(), *filter(None, [layer_type]))
-        yield
+def _check_words(what: str, text: object) -> None:
+    if not isinstance(text, str) or not text.strip():
+        raise InputError(f"The {what} is empty, or is not text. Pass a string with something in it.")
+
+
+def check_document(text: object, system: object) -> None:
+    _check_words("document", text)
+    if system is not None:
+        _check_words("system message", system)
 
 
 def _check_options(model: Any, options: dict[str, Any]) -> None:
@@ -88,23 +89,21 @@ class Document:
         model: A patched language model.
         tokenizer: Its tokenizer. The text goes into the user's turn of its chat template.
         text: What to read. The prefill runs here, once.
+        system: A system message, which stands before the text.
 
     Example:
         >>> document = ml.Document(model, tokenizer, text)
         >>> document.ask("Who keeps the lighthouse?")
     """
 
-    def __init__(self, model: Any, tokenizer: Any, text: str) -> None:
-        if not isinstance(text, str) or not text.strip():
-            raise InputError("The document is empty, or is not text. Pass a string with something in it.")
-        patch = _patch_of(model)
+    def __init__(self, model: Any, tokenizer: Any, text: str, system: str | None = None) -> None:
+        check_document(text, system)
+        patch = patch_of(model)
         check_length(patch, tokenizer, text)
-        ids, turn = chat.OpenTurn.of(tokenizer, text.rstrip())
+        ids, turn = OpenTurn.of(tokenizer, text.rstrip(), system)
         self._open(model, tokenizer, torch.tensor(ids), turn, lossy_reading(patch.options, len(ids)))
-        self._state.generation = Generation(max_new_tokens=256)
-        with _fresh_positions(patch):
-            model(input_ids=chat.on_device(self.ids, model), logits_to_keep=1, use_cache=True, **{CACHE: self._cache})
-        self._state.generation = None
+        self._text: str | None = text
+        self._read(self._cache, self.ids, 256)
         if self._state.length != self.tokens:
             raise UnsupportedCallError(
                 "This adapter adds tokens of its own to every prompt, so a question cannot go on from the text. "
@@ -113,12 +112,24 @@ class Document:
         self._identity = identity(patch.spec, tokenizer, self.ids)
         self._seal()
 
-    def _open(self, model: Any, tokenizer: Any, ids: torch.Tensor, turn: chat.OpenTurn, reading: str | None) -> None:
-        patch = _patch_of(model)
+    def _open(self, model: Any, tokenizer: Any, ids: torch.Tensor, turn: OpenTurn, reading: str | None) -> None:
+        patch = patch_of(model)
         self.model, self.tokenizer, self.ids, self._turn, self._reading = model, tokenizer, ids, turn, reading
         self._cache, self._lock, self._storage = new_cache(patch.spec), threading.Lock(), storage_of(patch.options)
         self._state = adopt(self._cache, patch.spec, patch.options.policy)
+        self.was_loaded = False
         self._name = os.path.basename((model.config.name_or_path or "").rstrip("/"))
+
+    def _read(self, cache: Any, ids: list[int] | torch.Tensor, room_for: int) -> None:
+        """Add tokens to a cache, which is placed so that `room_for` more can be decoded."""
+        state, prompt = CacheState.of(cache), chat.on_device(ids, self.model)
+        state.stop_recording()
+        state.generation = Generation(max_new_tokens=room_for)
+        try:
+            with fresh_positions(patch_of(self.model).spec):
+                self.model(input_ids=prompt, logits_to_keep=1, use_cache=True, **{CACHE: cache})
+        finally:
+            state.generation = None
 
     def _seal(self) -> None:
         """Sealed tokens are never quantised later, so each question meets the same cache."""
@@ -128,6 +139,10 @@ class Document:
     @property
     def tokens(self) -> int:
         return len(self.ids)
+
+    @property
+    def system(self) -> str | None:
+        return self._turn.system
 
     def __repr__(self) -> str:
         return f"Document({self.tokens:,} tokens)"
@@ -146,22 +161,64 @@ class Document:
                 "Read the text again with a new Document, or ask the model that read it."
             )
 
-    def ask(self, question: str, max_new_tokens: int = 256, **options: Any) -> str:
-        """The answer, greedy by default. `options` go to `generate`, such as `streamer` or `do_sample`."""
-        if not isinstance(question, str) or not question.strip():
-            raise InputError("The question is empty, or is not text. Pass a string with something in it.")
+    def _check_question(self, question: str, max_new_tokens: int, options: dict[str, Any]) -> None:
+        _check_words("question", question)
         check_int("max_new_tokens", max_new_tokens, 1)
         chat.check_text(question)
-        patch = _patch_of(self.model)
+        patch = patch_of(self.model)
         _check_options(patch.spec.top, options)
-        options = {**options, **_ONE_SEQUENCE, CACHE: self._cache}
-        ids = torch.cat([self.ids, torch.tensor(self._turn.rest(self.tokenizer, question), device=self.ids.device)])
         self._check_model(patch)
+
+    def _generate(self, cache: Any, rest: list[int], max_new_tokens: int, options: dict[str, Any]) -> Reply:
+        """Go on from the document's tokens and `rest`. Afterwards `cache` is as it was."""
+        ids, state = torch.cat([self.ids, torch.tensor(rest, device=self.ids.device)]), CacheState.of(cache)
+        options = {**options, **_ONE_SEQUENCE, CACHE: cache}
         options.pop("tokenizer", None)  # generate gets ours where it needs one.
-        with self._lock, _fresh_positions(patch), Transaction(self._cache, keep=False):
-            self._state.stop_recording()
-            self._state.begin(until=len(ids) + max_new_tokens)
-            return chat.generate(self.model, self.tokenizer, ids, max_new_tokens, **options)
+        with fresh_positions(patch_of(self.model).spec), Transaction(cache, keep=False):
+            state.stop_recording()
+            cached = state.begin(until=len(ids) + max_new_tokens).length
+            return Reply(chat.generate(self.model, self.tokenizer, ids, max_new_tokens, **options), len(ids), cached)
+
+    def ask(self, question: str, max_new_tokens: int = 256, **options: Any) -> str:
+        """The answer, greedy by default. `options` go to `generate`, such as `streamer` or `do_sample`."""
+        return self.reply(question, max_new_tokens, **options).answer
+
+    def reply(self, question: str, max_new_tokens: int = 256, **options: Any) -> Reply:
+        """`ask`, with what it cost."""
+        self._check_question(question, max_new_tokens, options)
+        with self._lock:
+            return self._generate(self._cache, self._turn.rest(self.tokenizer, question), max_new_tokens, options)
+
+    def chat(self, system: str | None = None) -> Chat:
+        """A conversation with history. Any number of them, and `ask`, can share one document.
+
+        A system message stands before the text, so one that differs from the document's own has the text read again,
+        into a second cache. Give it to `Document` instead to avoid that.
+
+        Example:
+            >>> conversation = document.chat()
+            >>> conversation.send("Who keeps the lighthouse?"), conversation.send("How old is she?")
+        """
+        if system is None or system == self.system:
+            return Chat(self)
+        if self._text is None:
+            raise InputError(
+                "This document was saved without its text, so no system message can be put before it. "
+                "Read the text again with Document(model, tokenizer, text, system)."
+            )
+        return Chat(Document(self.model, self.tokenizer, self._text, system))
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        tensors = {"ids": self.ids, **dict(saving.named_tensors(self._state.attention))}
+        if self._text is not None:
+            tensors["text"] = torch.frombuffer(bytearray(self._text.encode()), dtype=torch.uint8)
+        return {**tensors, **dict(saving.state_tensors(self._state.recurrent))}
+
+    @property
+    def file_bytes(self) -> int:
+        """The size of the file that `save` writes, or a little more."""
+        with self._lock:
+            return 2**13 + sum(x.nbytes + 256 for x in self._tensors().values())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the cache to one safetensors file. An earlier file stays whole until the new one is."""
@@ -173,11 +230,11 @@ class Document:
                 "storage": self._storage,
                 "reading": self._reading,
                 "ending": self._turn.ending,
+                "system": self.system,
                 "first_width": state.first_width,
                 "layers": [saving.describe(state.attention[i]) if i in state.attention else None for i in range(count)],
             }
-            tensors = {"ids": self.ids, **dict(saving.named_tensors(state.attention))}
-            tensors.update(saving.state_tensors(state.recurrent))
+            tensors = self._tensors()
             try:
                 with atomic(path) as file:
                     saving.write(file, tensors, {"format": FORMAT, "version": str(VERSION), "facts": json.dumps(facts)})
@@ -195,7 +252,7 @@ class Document:
 
     @classmethod
     def _load(cls, model: Any, tokenizer: Any, path: str | os.PathLike[str]) -> "Document":
-        patch, self = _patch_of(model), cls.__new__(cls)
+        patch, self = patch_of(model), cls.__new__(cls)
         if not os.path.isfile(path):
             raise InputError(f"There is no saved document at {path}. Give the file that Document.save wrote.")
         try:
@@ -215,12 +272,12 @@ class Document:
         return self
 
     def _restore(self, model: Any, tokenizer: Any, file: Any, path: str | os.PathLike[str]) -> None:
-        patch, metadata = _patch_of(model), file.metadata() or {}
+        patch, metadata = patch_of(model), file.metadata() or {}
         version = _version(path, metadata)
         read, facts = saving.Reader(file, path, has_checksums=version > 1), json.loads(metadata["facts"])
         ids = read("ids").to(torch.get_default_device(), copy=True)
         if getattr(patch.spec.top, "is_quantized", False):  # On some CPUs, bitsandbytes repacks on first use.
-            with _fresh_positions(patch), torch.no_grad():
+            with fresh_positions(patch.spec), torch.no_grad():
                 model(input_ids=chat.on_device([0], model), use_cache=False)
         self._identity = identity(patch.spec, tokenizer, ids)
         found = self._identity if version > 1 else identity_of_format_1(patch.spec, tokenizer)
@@ -234,7 +291,7 @@ class Document:
                 f"{path} was saved with {facts['storage']}, and the model has {storage}. "
                 "Patch it with the saved options."
             )
-        turn = chat.OpenTurn(facts["ending"]) if version > 1 else chat.OpenTurn()
+        turn = OpenTurn(facts["ending"], facts.get("system")) if version > 1 else OpenTurn()
         self._open(model, tokenizer, ids, turn, facts.get("reading"))
         state = self._state
         places = arrange(patch, state, Job(1, past=self.tokens, future=256), is_prompt=True).devices
@@ -242,7 +299,8 @@ class Document:
             saving.restore(layer, index, facts["layers"][index], read, self.tokens, places[index])
         for index, mixer in state.recurrent.items():
             saving.restore_state(mixer, index, read, self.tokens, places[index])
-        state.first_width = facts.get("first_width")
+        state.first_width, self.was_loaded = facts.get("first_width"), True
+        self._text = read("text").numpy().tobytes().decode() if "text" in read.names else None
         self._seal()
 
 

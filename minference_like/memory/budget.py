@@ -1,0 +1,198 @@
+"""Whether a prompt fits, from a config alone."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..caches import Policy
+from ..errors import OptionError
+from ..kernels import devices
+from ..loading import load_config, meta_model
+from ..patches.api import make_options
+from ..patches.drafting import why_not_drafted
+from ..patches.inspection import inspect_model
+from ..patches.sizes import shape_of
+from ..patches.spec import context_window
+from ..patterns import Dense
+from ..patterns.decoding import SparseSteps
+from ..utils.presets import SHAPES, preset_config
+from ..utils.settings import check_choice, check_int
+from ..utils.units import parse_tokens, show_bytes
+from . import advice, usage
+from .fit import (
+    DECODE_AHEAD,
+    FEWEST_DRAFTED,
+    MARGIN,
+    UNLIMITED,
+    Device,
+    Job,
+    cache_bytes,
+    drafting_pays,
+    fit_all,
+    longest,
+)
+from .limits import Limits, MaxMemory
+from .plans import Plan
+from .weights import BITS, count_weights
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_ONE_POOL = "shared memory"  # The name of a GPU whose memory is the host's, as on a Mac.
+
+
+def config_of(config_or_name: Any) -> Any:
+    """The config of a model, a folder, a Hub id or a built-in shape."""
+    config = getattr(config_or_name, "config", config_or_name)
+    if not isinstance(config, str | os.PathLike):
+        return config
+    return preset_config(str(config)) if config in SHAPES and not os.path.exists(config) else load_config(config)
+
+
+def _limits(limits: Limits) -> tuple[dict[str, int], int]:
+    """Of the devices that compute, and of the host. For a GPU that the caller describes, its host is unknown too."""
+    if limits.one_pool:
+        return {_ONE_POOL: limits.cards[0]}, limits.cards[0]
+    if limits.cards or limits.every:
+        cards = limits.cards or {0: limits.every or 0}
+        return {f"card {index}": size for index, size in sorted(cards.items())}, limits.host or UNLIMITED
+    device, host = devices.default_device(), limits.host or usage.free_host_bytes()
+    if device.type == "cpu":
+        return {"cpu": host}, host
+    free = usage.free_bytes(device) or UNLIMITED
+    return ({"card 0": free}, host) if usage.can_spill(device) else ({_ONE_POOL: min(free, host)}, min(free, host))
+
+
+def _is_host(limits: dict[str, int]) -> bool:
+    return "cpu" in limits or _ONE_POOL in limits
+
+
+def _spread(limits: dict[str, int], first: int, layers: list[int], last: int, tensor_parallel: bool) -> list[Device]:
+    """Every GPU takes a share of each layer, or else whole layers in proportion to its memory."""
+    sizes = list(limits.values())
+    if tensor_parallel:
+        return [
+            Device(min(sizes), first + (sum(layers) + last) // len(sizes), tuple(range(len(layers))), False, False)
+        ] * len(sizes)
+    cuts = [round(len(layers) * sum(sizes[:index]) / sum(sizes)) for index in range(len(sizes) + 1)]
+    return [
+        Device(
+            size,
+            sum(layers[a:b]) + first * (i == 0) + last * (i == len(sizes) - 1),
+            tuple(range(a, b)),
+            _is_host(limits),
+            len(sizes) == 1,
+        )
+        for i, (size, a, b) in enumerate(zip(sizes, cuts, cuts[1:], strict=False))
+    ]
+
+
+def plan_memory(
+    config_or_name: Any,
+    tokens: int | str,
+    max_memory: MaxMemory = None,
+    chunk_size: int | None = None,
+    *,
+    attn: str = "dense",
+    attn_kwargs: Mapping[str, Any] | None = None,
+    kv: str = "auto",
+    kv_kwargs: Mapping[str, Any] | None = None,
+    cpu_embedding: bool = False,
+    batch_size: int = 1,
+    num_beams: int = 1,
+    max_new_tokens: int = 256,
+    dtype: torch.dtype | str | None = None,
+    weights: str | None = None,
+    tensor_parallel: bool = False,
+    decode: str = "auto",
+    decode_kwargs: Mapping[str, Any] | None = None,
+    **unknown: Any,
+) -> Plan:
+    """`plan`, without the times."""
+    options = make_options(
+        attn, attn_kwargs, kv, kv_kwargs, chunk_size, max_memory, cpu_embedding=cpu_embedding,
+        decode=decode, decode_kwargs=decode_kwargs, **unknown,
+    )  # fmt: skip
+    steps = options.decoding if isinstance(options.decoding, SparseSteps) else None
+    count = parse_tokens(tokens)
+    check_int("batch_size", batch_size, 1)
+    check_int("num_beams", num_beams, 1)
+    check_int("max_new_tokens", max_new_tokens, 0)
+    check_choice("weights", weights, (None, *BITS))
+    config = config_of(config_or_name)
+    spec = inspect_model(meta_model(config))
+    limits, host = _limits(options.limits)
+    stated = getattr(config_or_name, "dtype", None) or config.dtype or torch.bfloat16  # A model may have been cast.
+    name = str(dtype or stated).removeprefix("torch.")
+    check_choice("dtype", name, _DTYPES)
+    shape = shape_of(spec, _DTYPES[name].itemsize, len(limits) if tensor_parallel else 1)
+    table, layers, rest, tied, plain_experts = count_weights(config, spec, shape.itemsize, weights)
+    if cpu_embedding and tied:
+        raise OptionError("cpu_embedding=True saves nothing here: the head shares the embedding table. Leave it out.")
+    moved = table if cpu_embedding and not _is_host(limits) else 0
+    cards, policy = _spread(limits, table - moved, layers, rest, tensor_parallel), options.policy
+
+    job = Job(
+        count,
+        batch_size * num_beams,
+        0,
+        max_new_tokens,
+        hidden_copies=1 + (spec.entry is spec.decoder and len(spec.path) > 2),  # A wrapper keeps its embeddings.
+        selects=not isinstance(options.pattern, Dense),
+        chunk_size=chunk_size,
+        copies_keys=options.pattern.copies_keys(count),
+        share=steps.share if steps and steps.required else None,
+    )
+    ahead = max_new_tokens - 1 if max_new_tokens > 1 else DECODE_AHEAD
+    step = replace(job, tokens=1, past=count, future=ahead, selects=False)
+    prefill, later = (fit_all(shape, policy, phase, cards, host - moved) for phase in (job, step))
+    fits = all(p.fits for p in prefill)
+    peaks = [
+        max(a.device_bytes, b.device_bytes * (b.fits and max_new_tokens > 0))
+        for a, b in zip(prefill, later, strict=True)
+    ]
+    on_host, note, chosen = sum(p.host_cache_bytes for p in later), "", decode if job.share is not None else "dense"
+    if steps and not steps.required and on_host and max_new_tokens > FEWEST_DRAFTED and not _is_host(limits):
+        drafted = fit_all(shape, policy, replace(step, share=steps.share), cards, host - moved)
+        can_draft = num_beams == 1 and not tensor_parallel and not why_not_drafted(spec, policy)
+        chosen = "verified" if can_draft and drafting_pays(shape, later, drafted) else "dense"
+    density = (
+        steps.layout([0], count + 1, options.dense_below).density(count + 1) if steps and chosen == "sparse" else 1
+    )
+    if not fits:
+        note = advice.about_not_fitting(shape, policy, job, cards, host - moved, prefill)
+    elif on_host and not policy.offload:
+        note = advice.about_spilling(shape, job, cards, host - moved, later, chosen)
+    notes = [note] * bool(note)
+    if count > (window := context_window(spec.config) or count):
+        notes.append(f"The model's window is {window:,} tokens. A longer prompt runs, but answers may be poor.")
+    if fits and dtype is None and shape.itemsize == 2 and 2 * peaks[0] > limits.get("cpu", UNLIMITED) * (1 - MARGIN):
+        notes.append(f"It fits in {name} alone, and load chooses float32 on a CPU. Pass dtype={name!r} to load.")
+    if plain_experts:
+        notes.append(f"bitsandbytes does not quantise this model's experts, which take {show_bytes(plain_experts)}.")
+    copies = len(cards) if tensor_parallel else 1
+    cache = copies * cache_bytes(shape, policy, job)
+    whole = shape_of(spec, shape.itemsize)
+    exact = cache_bytes(whole, Policy(), job)
+    stock = table + sum(layers) + rest + exact + whole.stock_work_bytes(job.batch * count)
+    return Plan(
+        count,
+        fits,
+        longest(shape, policy, job, cards, host - moved),
+        max(peaks),
+        moved
+        + max(sum(p.host_bytes for p in phase) for phase in (prefill, later if job.share is not None else prefill)),
+        cache,
+        table + sum(layers) + rest,
+        max(p.working_bytes for p in prefill),
+        int(on_host * density),
+        stock,
+        prefill[0].chunk_size,
+        {name: (peak, limits[name]) for name, peak in zip(limits, peaks, strict=True)},
+        host,
+        " ".join(notes),
+        prefill[0].hidden_on_host,
+        chosen,
+        on_host,
+    )

@@ -1,0 +1,82 @@
+"""What `plan` returns."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
+
+from ..utils.tables import Table, Tabular
+from ..utils.units import show_bytes, show_seconds
+from .fit import UNLIMITED
+
+
+class Speed(NamedTuple):
+    """Modelled, not measured. A figure is None where the model does not cover the options."""
+
+    prefill_seconds: float | None
+    tokens_per_second: float | None  # For each row.
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Tabular):
+    tokens: int
+    fits: bool
+    max_tokens: int  # The longest prompt that fits, to within 0.1%.
+    device_bytes: int  # The peak on the fullest device, over prefill and decoding.
+    host_bytes: int
+    kv_bytes: int  # The whole cache, wherever it lives.
+    weight_bytes: int
+    working_bytes: int  # Beside weights and cache, on the fullest device, in the prefill.
+    bytes_per_token: int  # Read from host memory for each new token, at most. Verified decoding reads it once a draft.
+    stock_bytes: int  # What the stock model would need on one GPU, keeping only the last logits.
+    chunk_size: int
+    per_device: dict[str, tuple[int, int]]  # Peak and limit.
+    host_limit: int
+    advice: str
+    hidden_on_host: bool = False  # During the prefill. They count towards `host_bytes`.
+    decode: str = "dense"  # What `generate` will do: "dense", "sparse" or "verified".
+    host_cache_bytes: int = 0  # While it decodes.
+    gpu: str | None = None  # Whose rates the times rest on. Without any, there are no times.
+    prefill_seconds: float | None = None  # Modelled time to the first token, under the plan's own options.
+    tokens_per_second: float | None = None  # Modelled too, for each row.
+    modelled: dict[str, Speed] = field(default_factory=dict)  # With "dense" attention and decoding, and with "sparse".
+
+    def to_json(self) -> str:
+        """A limit that is not known is null."""
+
+        def known(limit: int) -> int | None:
+            return None if limit > UNLIMITED // 2 else limit
+
+        record = asdict(self) | {
+            "per_device": {name: {"peak": peak, "limit": known(x)} for name, (peak, x) in self.per_device.items()},
+            "host_limit": known(self.host_limit),
+            "modelled": {name: speed._asdict() for name, speed in self.modelled.items()},
+        }
+        return json.dumps(record, indent=1)
+
+    def _times(self) -> list[tuple[str, str]]:
+        speeds, own = dict(self.modelled), Speed(self.prefill_seconds, self.tokens_per_second)
+        if own not in (*speeds.values(), (None, None)):
+            speeds = {"as asked": own, **speeds}
+        first = [f"{show_seconds(x.prefill_seconds)} {name}" for name, x in speeds.items() if x.prefill_seconds]
+        later = [f"{x.tokens_per_second:.1f} {name}" for name, x in speeds.items() if x.tokens_per_second]
+        rows = [("first token", first), ("tokens a second", later)]
+        shown = [(name, f"{', '.join(figures)} (modelled)") for name, figures in rows if figures]
+        return shown and [*shown, ("modelled for", str(self.gpu))]
+
+    def table(self) -> Table:
+        def of(used: int, limit: int) -> str:
+            return show_bytes(used) + ("" if limit > UNLIMITED // 2 else f" of {show_bytes(limit)}")
+
+        rows = [
+            ("prompt", f"{self.tokens:,} tokens, in chunks of {self.chunk_size:,}"),
+            ("weights", show_bytes(self.weight_bytes)),
+            ("cache", show_bytes(self.kv_bytes)),
+            ("working memory", show_bytes(self.working_bytes)),
+            *((f"peak on {name}", of(*sizes)) for name, sizes in self.per_device.items()),
+            ("kept on the host", of(self.host_bytes, self.host_limit)),
+            ("stock would need", show_bytes(self.stock_bytes)),
+            ("fits", "yes" if self.fits else "no"),
+            ("longest prompt", f"{self.max_tokens:,} tokens"),
+            *self._times(),
+        ]
+        return Table(rows + [("note", self.advice)] * bool(self.advice))

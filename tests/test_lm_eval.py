@@ -1,0 +1,53 @@
+"""lm-evaluation-harness on a patched model, against its own model `hf`."""
+
+import json
+
+import pytest
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+
+import minference_like as ml
+from minference_like.commands import main
+from minference_like.harness.lm_eval import PatchedLM
+
+pytestmark = pytest.mark.slow
+PAIRS = [("A long context. " * 20, " Yes"), ("A shorter one. " * 9, " Not at all"), ("Short.", "!")]
+
+
+def requests(kind, arguments):
+    return [Instance(kind, {}, each, 0, ("some_task", 0, 1)) for each in arguments]
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_likelihoods_equal_the_stock_models(tiny_folder, batch_size):
+    settings = dict(batch_size=batch_size, device="cpu", max_length=256)
+    ours, stock = PatchedLM(tiny_folder, chunk_size=64, **settings), HFLM(tiny_folder, **settings)
+    pairs, texts = requests("loglikelihood", PAIRS), requests("loglikelihood_rolling", [x[:1] for x in PAIRS])
+    assert [x for x, _ in ours.loglikelihood(pairs)] == pytest.approx(
+        [x for x, _ in stock.loglikelihood(pairs)], rel=1e-4
+    )
+    assert ours.loglikelihood_rolling(texts) == pytest.approx(stock.loglikelihood_rolling(texts), rel=1e-4)
+
+
+def test_a_task_that_cannot_see_the_cache_gets_one_warning(tiny_folder):
+    model = PatchedLM.create_from_arg_string(f"pretrained={tiny_folder},kv=snapkv,kv_kwargs.budget=64")
+    model.generate_until(requests("generate_until", [(PAIRS[0][0], {"max_gen_toks": 4})]))
+    with pytest.warns(ml.MinferenceWarning, match="kv='snapkv' has no effect on some_task"):
+        model.loglikelihood(requests("loglikelihood", PAIRS))
+    model.loglikelihood(requests("loglikelihood", PAIRS))
+
+
+def test_a_ruler_task_gives_the_stock_answers_and_sees_a_lossy_cache(tiny_folder, tmp_path, monkeypatch):
+    (tmp_path / "tokenizers/punkt_tab").mkdir(parents=True)  # RULER would fetch it on import, for other tasks.
+    monkeypatch.setattr("nltk.data.path", [str(tmp_path)])
+
+    def answers(name, options, *flags):
+        command = ["lm-eval", "--model_args", f"pretrained={tiny_folder}{options}", "--tasks", "ruler_vt", *flags]
+        command += ["--metadata", '{"max_seq_lengths": [2048]}', "--limit", "2", "--device", "cpu", "--log_samples"]
+        assert main([*command, "--output_path", str(tmp_path / name)]) == 0
+        (path,) = (tmp_path / name).glob("*/samples_*.jsonl")
+        return [json.loads(line)["resps"] for line in path.read_text().splitlines()]
+
+    exact = answers("exact", ",chunk_size=512")
+    assert len(exact) == 2 and exact == answers("stock", "", "--model", "hf")
+    assert exact != answers("lossy", ",kv=streamingllm,kv_kwargs.n_init=4,kv_kwargs.n_local=5")

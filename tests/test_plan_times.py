@@ -1,0 +1,81 @@
+"""Modelled times in `plan`, GPUs by name, and this machine's own rates."""
+
+import json
+
+import pytest
+
+import minference_like as ml
+from minference_like.commands import main
+from minference_like.memory import gpus, rates
+
+GIB = 2**30
+
+
+def planned(capsys, *flags):
+    assert main(["plan", "llama-3-8b-1m", "--json", *flags]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_times_agree_with_arithmetic_by_hand(capsys):
+    found, tokens = planned(capsys, "--tokens", "128K", "--gpu", "h100"), 2**17
+    matrices, attention = 2 * 6.98e9 * tokens / (0.64 * 989e12), 32 * 2 * 4096 * tokens**2 / (0.4 * 989e12)
+    assert matrices + attention < found["prefill_seconds"] < 1.15 * (matrices + attention)
+    step = (2 * 7.5e9 + 16 * GIB) / (0.9 * 3350e9)  # The weights and the cache are read once.
+    assert 0.6 / step < found["tokens_per_second"] <= 1 / step
+    assert found["modelled"]["sparse"]["prefill_seconds"] < found["prefill_seconds"] / 2
+    sparse = planned(capsys, "--tokens", "128K", "--gpu", "h100", "--attn", "sparse")
+    assert sparse["prefill_seconds"] == found["modelled"]["sparse"]["prefill_seconds"]
+    assert str(ml.plan("llama-3-8b-1m", tokens, gpu="h100")).count("sparse (modelled)") == 2
+
+
+@pytest.mark.parametrize(
+    "name, limits", [("A100-80GB", [80]), ("RTX 4090", [24]), ("2x4090", [24, 24]), ("m4-max-128gb", [96])]
+)
+def test_gpus_by_name(capsys, name, limits):
+    found = planned(capsys, "--tokens", "8K", "--gpu", name)
+    assert [device["limit"] / GIB for device in found["per_device"].values()] == limits
+    assert found["prefill_seconds"] > planned(capsys, "--tokens", "8K", "--gpu", "h100")["prefill_seconds"]
+
+
+def test_a_mac_has_no_host_to_spill_to():
+    assert ml.plan("llama-3-8b-1m", "256K", gpu="4090").fits
+    too_long = ml.plan("llama-3-8b-1m", "256K", gpu="m4-max-48gb")
+    assert not too_long.fits and too_long.prefill_seconds is None
+
+
+@pytest.mark.slow
+def test_smaller_weights_and_shared_layers_are_faster_and_a_pipeline_is_not():
+    def plan(gpu="4090", **options):
+        return ml.plan("llama-3-8b-1m", "16K", gpu=gpu, **options)
+
+    assert plan(weights="fp8").weight_bytes == pytest.approx(6.98e9 + 2 * 1.05e9, rel=0.01)
+    assert plan(weights="fp8").tokens_per_second > 1.3 * plan().tokens_per_second
+    assert plan("2x4090").prefill_seconds == pytest.approx(plan().prefill_seconds, rel=0.05)
+    assert 1 < plan().prefill_seconds / plan("2x4090", tensor_parallel=True).prefill_seconds < 2
+
+
+def test_a_size_has_no_times_and_an_unknown_name_is_refused(capsys):
+    assert planned(capsys, "--tokens", "8K", "--gpu", "24GiB")["prefill_seconds"] is None
+    assert main(["plan", "llama-3-8b-1m", "--tokens", "8K", "--gpu", "h900"]) == 1
+    assert "a100-80gb" in capsys.readouterr().err
+    names = ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-40GB", "NVIDIA GeForce RTX 4090 Laptop GPU")
+    assert list(map(gpus.key_of, names)) == ["h100", "h100-pcie", "a100-40gb", None]
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_doctor_measures_the_rates_that_plan_then_uses(capsys, tiny_folder):
+    assert ml.plan(tiny_folder, 1000).prefill_seconds is None
+    assert main(["doctor", "--measure"]) == 0 and "TFLOPS" in capsys.readouterr().out
+    before, (gpu,) = ml.plan(tiny_folder, 16000), rates.read().values()
+    rates.save(gpu._replace(tflops=gpu.tflops / 100))
+    assert "measured rates" in str(before) and ml.plan(tiny_folder, 16000).prefill_seconds > 10 * before.prefill_seconds
+
+
+@pytest.mark.parametrize("content, message", [("{", "damaged"), ('{"version": 2}', "Upgrade")])
+def test_a_rates_file_that_cannot_be_used_is_named(tiny_folder, content, message):
+    rates.rates_file().parent.mkdir()
+    rates.rates_file().write_text(content)
+    with pytest.raises(ml.FormatError, match=message):
+        ml.plan(tiny_folder, 1000)
