@@ -5,6 +5,8 @@ import json
 import pytest
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from support import tiny
+from transformers import AutoTokenizer
 
 import minference_like as ml
 from minference_like.commands import main
@@ -37,13 +39,16 @@ def test_a_task_that_cannot_see_the_cache_gets_one_warning(tiny_folder):
     model.loglikelihood(requests("loglikelihood", PAIRS))
 
 
-def test_a_ruler_task_gives_the_stock_answers_and_sees_a_lossy_cache(tiny_folder, tmp_path, monkeypatch):
+def test_a_ruler_task_gives_the_stock_answers_and_sees_a_lossy_cache(smollm, tmp_path, monkeypatch):
+    tokenizer = AutoTokenizer.from_pretrained(smollm)  # RULER loops for ever if its example exceeds 500 tokens.
+    tokenizer.save_pretrained(folder := tmp_path / "model")
+    tiny(vocab_size=len(tokenizer)).save_pretrained(folder)
     (tmp_path / "tokenizers/punkt_tab").mkdir(parents=True)  # RULER would fetch it on import, for other tasks.
     monkeypatch.setattr("nltk.data.path", [str(tmp_path)])
 
     def answers(name, options, *flags):
-        command = ["lm-eval", "--model_args", f"pretrained={tiny_folder}{options}", "--tasks", "ruler_vt", *flags]
-        command += ["--metadata", '{"max_seq_lengths": [2048]}', "--limit", "2", "--device", "cpu", "--log_samples"]
+        command = ["lm-eval", "--model_args", f"pretrained={folder}{options}", "--tasks", "ruler_vt", *flags]
+        command += ["--metadata", '{"max_seq_lengths": [1024]}', "--limit", "2", "--device", "cpu", "--log_samples"]
         assert main([*command, "--output_path", str(tmp_path / name)]) == 0
         (path,) = (tmp_path / name).glob("*/samples_*.jsonl")
         return [json.loads(line)["resps"] for line in path.read_text().splitlines()]
