@@ -124,3 +124,12 @@ def test_tensor_parallel_answers_once_and_alike(ask, tiny_folder, tmp_path):
     flags = ["--model", tiny_folder, "--max-new-tokens", "8", "--json", "--tensor-parallel"]
     printed = on_two_processes("-m", "minference_like", "ask", str(tmp_path / "a"), "one?", "two?", *flags)
     assert [x["answer"] for x in json.loads(printed)] == [x["answer"] for x in ask("one?", "two?")]
+
+
+def test_an_output_that_cannot_hold_a_character_still_gets_the_answers(tmp_path, tiny_folder, monkeypatch):
+    (tmp_path / "a").write_text(TEXT)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert (
+        main(["ask", str(tmp_path / "a"), "caf\u00e9?", "two?", "--model", tiny_folder, "--max-new-tokens", "4"]) == 0
+    )
+    assert b"> caf\\xe9?" in printed.getvalue() and b"> two?" in printed.getvalue()

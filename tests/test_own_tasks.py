@@ -20,6 +20,7 @@ RECORDS = [{"context": f"Text {{input}} {i}. " * 9, "input": "Which?", "answer":
         ("contains", "It is The  Tenant.", ["landlord", "the tenant"], 1),
         ("contains", "the tenants", "the tenant", 0),
         ("contains", "It costs 42.", 42, 1),
+        ("contains", "The caf\u00e9 has \uff14\uff12", "cafe\u0301 has 42", 1),
         ("contains", "142, 42.5 or -42", 42, 0),
         ("contains", "答案是北京和42个", ["北京和42"], 1),
         ("exact", " paris!", "Paris", 1),

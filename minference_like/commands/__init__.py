@@ -1,6 +1,7 @@
 """The `minference-like` command. Each subcommand imports PyTorch only when it runs, so that `--help` is instant."""
 
 import argparse
+import io
 import logging
 import sys
 import warnings
@@ -46,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     # Transformers imports torchao if it is installed, and PyTorch then logs a deprecation that no user can act on.
     logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An answer can hold characters that a Windows pipe cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

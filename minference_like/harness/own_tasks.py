@@ -3,6 +3,7 @@
 import json
 import numbers
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ _WORD = re.compile(rf"[{_CJK}]|(?:(?<!\w)-)?\d+(?:[.,]\d+)*(?![^\W{_CJK}])|[^\W{
 
 def _words(text: object) -> str:
     """In lower case and between spaces, without punctuation. A number keeps its sign and its decimals."""
-    return f" {' '.join(_WORD.findall(str(text).casefold()))} "
+    return f" {' '.join(_WORD.findall(unicodedata.normalize('NFKC', str(text)).casefold()))} "
 
 
 RULES: dict[str, Rule] = {
