@@ -26,14 +26,17 @@ def restore(layer: LinearAttentionLayer, saved: Snapshot) -> None:
     vars(layer).update(tree_map_only(Tensor, Tensor.clone, saved))
 
 
+def tensors(layer: LinearAttentionLayer) -> list[Tensor]:
+    return [x for x in (*layer.conv_states.values(), *layer.recurrent_states.values()) if x is not None]
+
+
 def is_frozen(layer: LinearAttentionLayer) -> bool:
     """Whether its states were made in inference mode, outside which only a copy of them can be updated."""
-    states = (*layer.conv_states.values(), *layer.recurrent_states.values())
-    return not torch.is_inference_mode_enabled() and any(x is not None and x.is_inference() for x in states)
+    return not torch.is_inference_mode_enabled() and any(x.is_inference() for x in tensors(layer))
 
 
 def state_bytes(layer: LinearAttentionLayer) -> int:
-    return sum(x.nbytes for x in (*layer.conv_states.values(), *layer.recurrent_states.values()) if x is not None)
+    return sum(x.nbytes for x in tensors(layer))
 
 
 class HybridLayer(CacheLayer, LinearAttentionLayer):

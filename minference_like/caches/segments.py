@@ -56,6 +56,15 @@ def compacted(pieces: list[Piece], link: Link, from_host: bool) -> list[Piece]:
     return [*pieces[:first], join(pieces[first:], link.device, link.stream is not None)]
 
 
+def tight(piece: Piece, link: Link) -> Piece:
+    """The piece, or a copy of it if a tenth of the memory behind it is not its own."""
+    if piece.tensors()[0].nbytes >= 0.9 * piece.tensors()[0].untyped_storage().nbytes():
+        return piece
+    if piece.on_host:
+        link.drain()
+    return piece.map(link.keep_on_host if piece.on_host else torch.clone)
+
+
 def _filling(tokens: int, token_bytes: int) -> int:
     """Up to `tokens`, and so many that they nearly fill a pinned allocation, which is a power of two."""
     return block_bytes(tokens * token_bytes + 1) // 2 // token_bytes // 128 * 128 or tokens

@@ -307,6 +307,17 @@ class Store:
             self.seal()
         self.stage = END
 
+    def pack_away(self) -> None:
+        """Before a long wait, keep only the tokens, in few pieces."""
+        self.seal()
+        self._hold(segments.compacted(self.sealed, self.link, from_host=False), self.tail)
+        self.index, self.prepared = None, {}
+        self._summaries.clear()
+
+    def tighten(self, start: int = 0) -> None:
+        """Copy the pieces from `start` on that are views of much larger tensors, which can then be freed."""
+        self._hold([segments.tight(x, self.link) if x.start >= start else x for x in self.sealed], self.tail)
+
     def move(self, on_host: bool) -> None:
         if on_host and not self.on_host:
             self.on_host = True

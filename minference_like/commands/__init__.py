@@ -10,11 +10,12 @@ from typing import Any
 
 from .. import __version__
 from ..errors import MinferenceError
-from . import ask, check, compare, demo, doctor, evaluate, lm_eval, plan, score
+from . import ask, check, compare, demo, doctor, evaluate, lm_eval, plan, score, serve
 
 COMMANDS = {
     "demo": demo,
     "ask": ask,
+    "serve": serve,
     "check": check,
     "plan": plan,
     "doctor": doctor,

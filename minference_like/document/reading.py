@@ -32,7 +32,7 @@ from ..utils.settings import check_int
 from .conversation import Chat
 
 FORMAT, VERSION = "minference_like.document", 2
-_ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
+ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
 _DAMAGE = (
     SafetensorError,
     struct.error,
@@ -72,7 +72,7 @@ def check_document(text: object, system: object) -> None:
 
 
 def _check_options(model: Any, options: dict[str, Any]) -> None:
-    if any(options.get(name, value) != value for name, value in _ONE_SEQUENCE.items()):
+    if any(options.get(name, value) != value for name, value in ONE_SEQUENCE.items()):
         raise OptionError("A Document answers with one sequence on its own cache. Leave out beams and cache options.")
     known = {*vars(model.generation_config), "tokenizer", "assistant_tokenizer", "logits_to_keep"}
     known |= {name for kind in (GenerationMixin, type(model)) for name in inspect.signature(kind.generate).parameters}
@@ -172,7 +172,7 @@ class Document:
     def _generate(self, cache: Any, rest: list[int], max_new_tokens: int, options: dict[str, Any]) -> Reply:
         """Go on from the document's tokens and `rest`. Afterwards `cache` is as it was."""
         ids, state = torch.cat([self.ids, torch.tensor(rest, device=self.ids.device)]), CacheState.of(cache)
-        options = {**options, **_ONE_SEQUENCE, CACHE: cache}
+        options = {**options, **ONE_SEQUENCE, CACHE: cache}
         options.pop("tokenizer", None)  # generate gets ours where it needs one.
         with fresh_positions(patch_of(self.model).spec), Transaction(cache, keep=False):
             state.stop_recording()

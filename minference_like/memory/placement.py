@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from ..errors import DoesNotFitError, warn
 from ..kernels import devices, pinned
 from ..utils.checkpoints import stored_parts
 from . import advice, usage
-from .fit import UNLIMITED, Device, Job, Placement, drafting_pays, fit_all, longest
+from .fit import MARGIN, UNLIMITED, Device, Job, Placement, drafting_pays, fit_all, longest
 from .limits import Limits
 from .shape import Shape
 
@@ -41,6 +41,31 @@ class Arrangement:
     chunk_size: int
     hidden_on_host: bool
     devices: tuple[torch.device, ...]  # Of each layer.
+
+
+class Spare(NamedTuple):
+    """The memory that a job leaves for other caches."""
+
+    room: dict[torch.device, int]
+    spills: bool  # Some of its own cache layers go back and forth between a GPU and the host.
+
+
+@dataclass(frozen=True)
+class Room:
+    """What the devices and the host had to offer at one moment."""
+
+    offers: dict[torch.device, Device]
+    host: int
+
+    def spare(self, shape: Shape, policy: Policy, job: Job) -> Spare | None:
+        """None if the job does not fit."""
+        placements = fit_all(shape, policy, job, list(self.offers.values()), self.host)
+        if not all(placement.fits for placement in placements):
+            return None
+        room = {devices.HOST: self.host - sum(placement.host_bytes for placement in placements)}
+        for (device, offer), placement in zip(self.offers.items(), placements, strict=True):
+            room[device] = int(offer.limit * (1 - MARGIN)) - placement.device_bytes
+        return Spare(room, not policy.offload and any(placement.host_layers for placement in placements))
 
 
 def _agree(values: list[int], device: torch.device) -> list[int]:
@@ -123,6 +148,10 @@ class Placer:
                 "Ran out of memory while a cache layer returned to the GPU. It stays on the host, which makes "
                 "decoding slower. Free the GPU of other work, or set max_memory to what is free."
             )
+
+    def room(self, model: nn.Module, layers: list[nn.Module], shape: Shape, limits: Limits) -> Room:
+        offers, host = self._room(model, layers, limits, CacheState(), shape.can_move_hidden)
+        return Room({device_of(layers[offer.layers[0]]): offer for offer in offers}, host)
 
     def longest(
         self, model: nn.Module, layers: list[nn.Module], shape: Shape, policy: Policy, limits: Limits, job: Job

@@ -20,6 +20,7 @@ from ..errors import UnsupportedCallError
 from ..memory.fit import DECODE_AHEAD
 from ..patterns.decoding import Layout, Verified
 from . import planning, refusals
+from .positions import longrope_switch
 from .spec import ModelSpec, rope_types
 from .state import Patch
 
@@ -161,7 +162,7 @@ class Drafter:
         starts = [0] * len(ids) if mask is None else mask.bool().int().argmax(1).tolist()
         if "longrope" in rope_types(patch.spec):  # One pass would give all of its tokens the frequencies of the last.
             positions = kwargs.get("position_ids")
-            ahead = planning.longrope_switch(patch.spec) - (length if positions is None else int(positions.max()))
+            ahead = longrope_switch(patch.spec) - (length if positions is None else int(positions.max()))
             if 0 <= ahead <= self.options.max_draft + 1:
                 return None
         layout = self.options.layout(starts, length + 1, patch.options.dense_below)

@@ -1,5 +1,6 @@
 """Planning a call of a patched model: where its cache lives, its chunks, and what a decoding step reads."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ..caches.state import CacheState
 from ..memory.fit import DECODE_AHEAD, FEWEST_DRAFTED, Job
-from ..memory.placement import Arrangement
+from ..memory.placement import Arrangement, Spare
 from ..memory.shape import Shape
 from ..patterns import Dense
 from ..patterns.decoding import Layout, SparseSteps
@@ -55,6 +56,28 @@ def longest_prompt(patch: Patch) -> int:
     share = options.decoding.share if isinstance(options.decoding, SparseSteps) and options.decoding.required else None
     job = Job(1, chunk_size=options.chunk_size, share=share)
     return patch.placer.longest(spec.top, spec.modules, _shape(spec, True), options.policy, options.limits, job)
+
+
+def spare_memory(patch: Patch) -> Callable[[int, int, int], Spare | None]:
+    """What a call would leave of the memory that is free now, by its cached, new and future tokens."""
+    spec, options = patch.spec, patch.options
+    shape, decoding = _shape(spec, True), options.decoding
+    room = patch.placer.room(spec.top, spec.modules, shape, options.limits)
+
+    def spare(past: int, tokens: int, future: int) -> Spare | None:
+        job = Job(
+            tokens,
+            past=past,
+            future=future,
+            selects=not isinstance(options.pattern, Dense),
+            copies_keys=options.pattern.copies_keys(past + tokens),
+            keeps_windows=bool(past),
+            chunk_size=options.chunk_size,
+            share=decoding.share if isinstance(decoding, SparseSteps) and decoding.required else None,
+        )
+        return room.spare(shape, options.policy, job)
+
+    return spare
 
 
 def plan_call(call: Call, kwargs: dict[str, Any]) -> Prefill | None:
@@ -120,12 +143,4 @@ def drafting_pays(patch: Patch, state: CacheState, batch: int, share: float) -> 
     )
     return patch.placer.drafting_pays(
         spec.top, spec.modules, _shape(spec, True), state.policy, patch.options.limits, job, state
-    )
-
-
-def longrope_switch(spec: ModelSpec) -> int:
-    """The length past which LongRoPE takes its long frequencies."""
-    settings = spec.config.rope_parameters
-    return max(
-        x.get("original_max_position_embeddings", 0) for x in (settings, *settings.values()) if isinstance(x, dict)
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ..kernels.masks import END
 from ..memory.placement import device_of
 from .images import without_image_offsets
 from .spec import ModelSpec
@@ -17,6 +18,28 @@ def _rope_types(spec: ModelSpec) -> dict[str | None, str]:
     """By the type of layer, for a model that has several."""
     kinds = getattr(spec.rotary, "rope_type", "")
     return kinds if isinstance(kinds, dict) else {None: kinds}
+
+
+def longrope_switch(spec: ModelSpec) -> int:
+    """The length past which LongRoPE takes its long frequencies."""
+    settings = spec.config.rope_parameters
+    return max(
+        x.get("original_max_position_embeddings", 0) for x in (settings, *settings.values()) if isinstance(x, dict)
+    )
+
+
+def steady_length(spec: ModelSpec) -> int:
+    """The longest context whose keys do not depend on how long it is."""
+    kinds, lengths = set(_rope_types(spec).values()), [END]
+    if "dynamic" in kinds:
+        lengths.append(spec.config.max_position_embeddings)
+    if "longrope" in kinds:
+        lengths.append(longrope_switch(spec))
+    if getattr(spec.decoder, "takes_padding_mask", False):  # Qwen-1.
+        lengths.append(spec.config.seq_length)
+    if spec.dual_chunk is not None:
+        lengths.append(spec.dual_chunk.original or END)
+    return min(lengths)
 
 
 def scale_with_length(spec: ModelSpec) -> bool:

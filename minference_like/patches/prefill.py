@@ -13,6 +13,7 @@ from ..errors import DoesNotFitError, warn
 from ..kernels import devices, pinned
 from ..memory import usage
 from .metadata import AttentionMetadata
+from .progress import AFTER_CHUNK
 
 _ALIGN = 128  # Chunks end on block boundaries, so that a selector's choice does not depend on the chunk size.
 _SMALL_CHUNK = 1024
@@ -90,6 +91,8 @@ class Prefill:
         self.peak_bytes = max(self.peak_bytes, usage.used_bytes(output.device))
         if self.bar is not None:
             self.bar.update(min(output.shape[:2].numel() / len(self.layer_devices), self.bar.total - self.bar.n))
+        if (after_chunk := AFTER_CHUNK.get()) is not None:
+            after_chunk()
 
     def attempt(self, work: Callable[..., None], *args: Any, layer: int | None, size: int = 1) -> bool:
         """Run `work`. If it ran out of memory, make room and return False."""

@@ -1,11 +1,15 @@
-"""The progress bar of a prefill."""
+"""The progress of a prefill: its bar, and a way to stop it."""
 
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from ..kernels.library import installed
 
 _LONG = 2048  # Tokens from which a bar may appear unasked, if the prefill also takes over a second.
+# It is called after each chunk of each layer. If it raises, the call ends and the cache is as it was.
+AFTER_CHUNK: ContextVar[Callable[[], None] | None] = ContextVar("minference_like_after_chunk", default=None)
 
 
 def in_notebook() -> bool:

@@ -1,0 +1,1 @@
+"""Serving a model: an OpenAI-compatible server, and an attention back end for vLLM."""
