@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from minference_like.commands import main
 
-pytestmark = [pytest.mark.slow, pytest.mark.cpu]
+# The client marks /v1/completions as deprecated.
+pytestmark = [pytest.mark.slow, pytest.mark.cpu, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 GREEDY = dict(model="m", temperature=0)
 ON_CPU = ("--dtype", "float32", "--device-map", "cpu")
 
@@ -239,7 +240,6 @@ def test_sixteen_clients_get_right_answers_in_flat_memory(tiny_folder, stock):
         answers = {prompt: text for prompt, text in answers.items() if text is not None}
         assert len(answers) == 16 * 12 and all(text == stock.complete(prompt, 6) for prompt, text in answers.items())
         assert sum(reused) > len(reused) / 3 and not any("Traceback" in line for line in server.lines)
-        print(resident)
         assert max(resident[-3:]) - max(resident[1:4]) < 8, resident
 
 

@@ -1,7 +1,7 @@
 """The caches of earlier requests, from which a new request takes the longest start that it shares."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from ..caches import forks, recurrent
 from ..caches.forks import Snapshot
 from ..caches.state import CacheState
+from ..kernels.pieces import SEGMENT
 from ..memory.placement import Spare
 
 _MOST_ENTRIES, _MOST_SNAPSHOTS = 64, 8
@@ -50,10 +51,11 @@ class Entry:
             return shared
         return max((x.length for x in self.snapshots if x.length <= shared), default=0)
 
-    def tokens(self) -> Iterator[Tensor]:
+    def tokens(self, start: int = 0) -> Iterator[Tensor]:
+        """Those of the pieces that begin at `start` or later."""
         for layer in self.state.attention.values():
             for piece in layer.store.buffers().pieces:
-                yield from piece.tensors()
+                yield from piece.tensors() if piece.start >= start else ()
 
     def tensors(self) -> Iterator[Tensor]:
         yield from self.tokens()
@@ -131,18 +133,24 @@ class Prefixes:
         """
         if spare.spills:  # A layer that leaves the GPU frees nothing while another entry holds it.
             self.entries.clear()
-        planned: Counter[torch.device] = Counter()
-        for x in running.tokens() if running and shares else ():
-            planned[x.device] += x.nbytes
-        own = [*running.tokens(), *(x for each in running.snapshots for x in each.tensors())] if running else []
-        while not self._fit(spare, own if shares else [], planned):
+        while not self._fit(spare, running if shares else None):
             if not self.entries:
                 return False
             del self.entries[0]
         return True
 
-    def _fit(self, spare: Spare, own: Sequence[Tensor], planned: Counter[torch.device]) -> bool:
-        held = _held([*own, *(x for entry in self.entries for x in entry.tensors())]) - planned
+    def _fit(self, spare: Spare, running: Entry | None) -> bool:
+        others = [x for entry in self.entries for x in entry.tensors()]
+        if running is None:
+            held = _held(others)
+        else:
+            held = _held([*others, *running.tokens(), *(x for each in running.snapshots for x in each.tensors())])
+            for x in running.tokens():
+                held[x.device] -= x.nbytes
+            # Its short last pieces may be joined to the new tokens, while another entry still holds them.
+            shared = {id(storage): storage for x in others for storage in [x.untyped_storage()]}
+            for x in running.tokens(running.state.length - SEGMENT):
+                held[x.device] += x.nbytes * (id(x.untyped_storage()) in shared)
         return all(size <= spare.room.get(device, 0) for device, size in held.items())
 
     def keep(self, entry: Entry, start: int, idle: Spare) -> None:
