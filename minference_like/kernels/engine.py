@@ -14,7 +14,6 @@ from ..utils.settings import check_choice
 from . import devices, library, packed_backend, selfcheck, torch_backend, triton_backend, tuning
 from .masks import BlockList, Mask
 from .merge import Partial, merge, nothing
-from .packed import Packed
 from .pieces import TILE, Piece, Source, plain
 from .selfcheck import Problem
 
@@ -53,10 +52,10 @@ def run_kernel(name: str, q: Tensor, piece: Piece, scale: float, mask: Mask, blo
         return packed_backend.attend(q, piece, scale, mask)
     if name == "triton":
         return triton_backend.attend(q, piece, scale, mask, blocks, tuning.tile_for(q, piece, scale, mask, blocks))
-    if isinstance(piece.keys, Packed):
-        tiles = (tile.each(plain) for tile in piece.split(TILE) if tile.start < mask.offset + q.shape[2])
+    if not piece.is_plain:
+        tiles = (tile.unpacked() for tile in piece.split(TILE) if tile.start < mask.offset + q.shape[2])
         return merge(run_kernel(name, q, tile, scale, mask, own) for tile, own in _with_lists(tiles, blocks))
-    k, v = piece.keys, plain(piece.values)
+    k, v = plain(piece.keys), plain(piece.values)
     if name != "torch":
         return library.causal(library.KERNELS[name], q, k, v, scale, mask.offset - piece.start)
     if blocks is None:
@@ -142,7 +141,7 @@ class Engine:
         names = ["torch"]
         if self.backend(q.device, q.dtype, q.shape[3], value_width) == "triton":
             names = ["triton-packed"] * packed_backend.suits(q, piece, mask, blocks) + ["triton", "torch"]
-        triton_first = names[0] != "torch" and (self.prefers_triton or isinstance(piece.keys, Packed))
+        triton_first = names[0] != "torch" and (self.prefers_triton or not piece.is_plain)
         if not triton_first and blocks is None and mask.is_causal_only(q.shape[2], piece.start):
             names = library.candidates(q, value_width) + names
         if not devices.is_real_card(q.device):

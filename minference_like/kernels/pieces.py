@@ -43,6 +43,15 @@ class Piece:
     def stop(self) -> int:
         return self.start + self.tokens
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its keys are one ordinary tensor, which any kernel can read."""
+        return isinstance(self.keys, Tensor)
+
+    def unpacked(self) -> "Piece":
+        """The same tokens as a plain piece. That may be a copy, so call it on tiles."""
+        return self.each(plain)
+
     def tensors(self) -> list[Tensor]:
         return parts_of(self.keys) + ([] if isinstance(self.stored_values, int) else parts_of(self.stored_values))
 
@@ -132,7 +141,7 @@ class Source:
         for piece in self.on_card():
             held.append(piece)
             while start < self.stop and (stop := min(start + size, self.stop)) <= piece.stop:
-                parts = [part.each(plain) for part in Source(held).cut(start, stop).pieces]
+                parts = [part.unpacked() for part in Source(held).cut(start, stop).pieces]
                 keys, values = [plain(part.keys) for part in parts], [plain(part.values) for part in parts]
                 yield (
                     (start, keys[0], values[0])

@@ -109,6 +109,11 @@ def table_shape(q: Tensor, chunk: Chunk) -> tuple[int, ...]:
     return len(q), q.shape[1] // chunk.group, chunk.query_blocks, chunk.group, chunk.probes, chunk.key_blocks
 
 
+def table_bytes(heads: int, keys: int) -> int:
+    """For each query of a chunk: the tables of query blocks by key blocks, the lists, and those of many probes."""
+    return heads * max(16 * keys, 5 * min(8 * keys, 2**20)) // BLOCK**2
+
+
 def new_table(q: Tensor, chunk: Chunk) -> Tensor:
     """For `score`: [batch, KV heads, query blocks, group, probes, key blocks]."""
     return q.new_empty(table_shape(q, chunk), dtype=torch.float32)

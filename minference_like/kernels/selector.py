@@ -10,6 +10,7 @@ from torch import Tensor
 from . import devices, selection, selfcheck, triton_selector
 from .engine import Engine
 from .fp8 import Fp8Keys
+from .paged import PagedPiece
 from .selection import Budget, Chunk
 
 
@@ -25,11 +26,12 @@ class Problem(NamedTuple):
     padded: bool = False
     fp8: bool = False
     softcap: float | None = None
+    page: int = 0  # The page size, if the keys are in pages.
 
 
 def _compare(problem: Problem) -> str | None:
     """Each Triton step gets the same input as the PyTorch step, which runs on the CPU."""
-    device, dtype, group, width, probes, per_head, padded, fp8, softcap = problem
+    device, dtype, group, width, probes, per_head, padded, fp8, softcap, page = problem
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -50,7 +52,9 @@ def _compare(problem: Problem) -> str | None:
     if not (sampled.positions.cpu().equal(positions) and torch.allclose(sampled.summary.cpu(), summary, 0.02, 1e-3)):
         return "its probes are wrong on a test input"
     selection.score(q, positions, k, 0, scale, chunk, valid, table)
-    keys: Tensor | Fp8Keys = k.to(device)
+    keys: Tensor | Fp8Keys | PagedPiece = k.to(device)
+    if page:
+        keys = PagedPiece.scattered(k.to(device), k.to(device), page)
     if fp8:
         keys = Fp8Keys.empty(k.to(device), chunk.keys)
         keys.writing(k.to(device), 0).run()

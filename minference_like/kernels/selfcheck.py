@@ -11,6 +11,7 @@ from .fp8 import Fp8Keys
 from .masks import BlockList, Mask, cdiv
 from .merge import Partial
 from .packed import Packed, pack
+from .paged import PagedPiece
 from .pieces import Piece, plain
 from .reference import error_bound, reference
 
@@ -35,6 +36,7 @@ class Problem(NamedTuple):
     softcap: bool = False
     floating: bool = False  # The codes are FP8.
     position: bool = False  # The queries' position is on the device.
+    page: int = 0  # The page size, if the keys are in pages.
 
     @classmethod
     def of(cls, q: Tensor, piece: Piece, mask: Mask, blocks: BlockList | None) -> "Problem":
@@ -43,9 +45,8 @@ class Problem(NamedTuple):
         shape = (heads // keys.shape[1], q.shape[3], piece.values.shape[3], q.shape[2] == 1, mask.valid is not None)
         extras = (False, False) if blocks is None else (blocks.unread is not None, blocks.fp8 is not None)
         bits, floating = (keys.bits, keys.floating) if isinstance(keys, Packed) else (0, False)
-        return cls(
-            q.device, q.dtype, *shape, *lists, bits, *extras, bool(mask.softcap), floating, mask.position is not None
-        )
+        place = mask.position is not None, piece.page if isinstance(piece, PagedPiece) else 0
+        return cls(q.device, q.dtype, *shape, *lists, bits, *extras, bool(mask.softcap), floating, *place)
 
 
 def sample(
@@ -60,7 +61,7 @@ def sample(
     queries, heads = 1 if problem.decoding else queries, 2 * problem.group
     q = random(heads, queries, problem.width).to(problem.dtype)
     k, v = random(2, keys, problem.width).to(q.dtype), random(2, keys, problem.value_width).to(q.dtype)
-    piece = Piece(k, v)
+    piece = PagedPiece.scattered(k, v, problem.page) if problem.page else Piece(k, v)
     if problem.bits:
         bits, group = problem.bits, problem.value_width if problem.floating else 32
         piece = Piece(pack(k, bits, 32, True, problem.floating), pack(v, bits, group, False, problem.floating))
@@ -100,7 +101,8 @@ def verdict(check: Callable[[], str | None]) -> str | None:
 def failure(attend: Attend, problem: Problem, queries: int = 150, keys: int = 352) -> str | None:
     """Why `attend` cannot be trusted with this kind of problem, or None if it can."""
     q, piece, scale, mask, blocks = sample(problem, queries, keys)
-    k, v, device = plain(piece.keys), plain(piece.values), problem.device
+    whole = piece.unpacked()
+    k, v, device = plain(whole.keys), plain(whole.values), problem.device
     k = k if blocks is None or blocks.fp8 is None else blocks.fp8.unpack(keys)
     exact, exact_lse = reference(q.double(), k.double(), v.double(), scale, mask, blocks)
     # Whatever is wrong with a kernel shows far above 1e-5, while fp32 kernels sum in orders of their own.

@@ -73,16 +73,16 @@ def _dot_rows(q, vector, FROM: tl.constexpr, WIDTH: tl.constexpr):
     do_not_specialize=[
         "queries", "offset", "start", "stop", "k_skip", "v_skip", "window", "sink", "local", "rows", "lead", "tiles",
         "splits", "heads", "entries", "list_b", "list_h", "list_q", "unread_b", "unread_h", "unread_q", "valid_b",
-        "depths", "scales_b", "scales_h",
+        "depths", "scales_b", "scales_h", "pages_b",
     ],
-    do_not_specialize_on_alignment=["valid", "starts", "unread", "k_scales", "position"],
+    do_not_specialize_on_alignment=["valid", "starts", "unread", "k_scales", "position", "pages"],
 )  # fmt: skip
 def attention_kernel(
-    q, k, k_step, k_low, k_scales, k_centre, v, v_step, v_low, valid, starts, unread, position, out, lse,
+    q, k, k_step, k_low, k_scales, k_centre, v, v_step, v_low, valid, starts, unread, position, pages, out, lse,
     scale, softcap, queries, offset, start, stop, k_skip, v_skip, window, sink, local, rows, lead, tiles, splits, heads,
     entries, depths, q_b, q_h, q_t, k_b, k_h, k_t, kg_b, kg_h, kg_t, v_b, v_h, v_t, vg_b, vg_h, vg_t,
-    list_b, list_h, list_q, unread_b, unread_h, unread_q, valid_b, scales_b, scales_h,
-    PACK: tl.constexpr, GROUP_HEADS: tl.constexpr, SPAN: tl.constexpr,
+    list_b, list_h, list_q, unread_b, unread_h, unread_q, valid_b, scales_b, scales_h, pages_b,
+    PACK: tl.constexpr, GROUP_HEADS: tl.constexpr, SPAN: tl.constexpr, PAGE: tl.constexpr,
     WIDTH: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr, V_WIDTH: tl.constexpr, V_TILE: tl.constexpr,
     BITS: tl.constexpr, K_GROUP: tl.constexpr, V_GROUP: tl.constexpr, V_PER_CHANNEL: tl.constexpr,
     FLOATING: tl.constexpr, DESCRIPTORS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -92,6 +92,7 @@ def attention_kernel(
     The key width is split into FRONT and BACK, two powers of two. `out` is [splits, batch, queries, heads, V_WIDTH].
     `valid`, `starts`, `unread`, `softcap` and `k_scales` may be None. With `k_scales`, `k` holds the codes of an
     `Fp8Keys`. `scale` and `softcap` are for powers of two. `position`, if given, holds the true `offset`.
+    With PAGE, `k` and `v` are the pools of a `PagedPiece`, and `pages` is its table.
     """
     if position is not None:
         offset = tl.load(position).to(tl.int32)
@@ -111,6 +112,8 @@ def attention_kernel(
     whole_low, whole_high = tl.maximum(start, q_last - reach + 1), tl.minimum(stop, q_first + 1)
     # The same, counted in steps of BLOCK_N keys.
     if SPAN == 0:
+        if PAGE > 0:  # No tile may lie in two pages.
+            low = low // BLOCK_N * BLOCK_N
         steps = tl.cdiv(tl.maximum(high - low, 0), BLOCK_N)
         whole_from, whole_to = tl.cdiv(whole_low - low, BLOCK_N), tl.maximum(whole_high - low, 0) // BLOCK_N
     else:
@@ -143,9 +146,11 @@ def attention_kernel(
     if BACK > 0:
         back = FRONT + tl.arange(0, BACK)[None, :]
         q_back = tl.load(q_rows + back, mask=real[:, None] & (back < WIDTH), other=0.0)
+    if PAGE > 0:
+        pages += batch * pages_b
     if not DESCRIPTORS:
-        k += batch * k_b + kv_head * k_h
-        v += batch * v_b + kv_head * v_h
+        k += (batch * k_b if PAGE == 0 else 0) + kv_head * k_h
+        v += (batch * v_b if PAGE == 0 else 0) + kv_head * v_h
     K_BITS: tl.constexpr = BITS if k_scales is None else 0
     if K_BITS > 0:
         k_step += batch * kg_b + kv_head * kg_h
@@ -183,6 +188,8 @@ def attention_kernel(
             loop_from, loop_to = whole_from, whole_to
             if SPAN > 1:  # Each entry is read a step early, so that the loads of keys do not wait for it.
                 ahead = tl.load(starts + loop_from // (SPAN // BLOCK_N), mask=loop_from < loop_to, other=0)
+                if PAGE > 0:
+                    page_ahead = tl.load(pages + ahead // PAGE)
         else:
             loop_from, loop_to = own_from, own_to - (whole_to - whole_from)
         for at in tl.range(loop_from, loop_to, num_stages=1 if DESCRIPTORS and LOOPS == 2 and not WHOLE else None):
@@ -201,18 +208,28 @@ def attention_kernel(
                 first = tl.load(starts + i // (SPAN // BLOCK_N)) + i % (SPAN // BLOCK_N) * BLOCK_N
             there = lanes >= 0 if WHOLE else (within >= start - first) & (within < stop - first)
 
-            k_at, v_at = first - start + k_skip, first - start + v_skip
+            outer, k_at, v_at, k_from, v_from = batch.to(tl.int32), first - start + k_skip, first - start + v_skip, k, v
+            if PAGE > 0:
+                if WHOLE and SPAN > 1:
+                    outer, page_ahead = page_ahead, tl.load(pages + ahead // PAGE)
+                else:
+                    outer = tl.load(pages + first // PAGE, mask=first < stop, other=0)
+                k_at, v_at = first % PAGE, first % PAGE
+                if not DESCRIPTORS:
+                    k_from, v_from = k + outer.to(tl.int64) * k_b, v + outer.to(tl.int64) * v_b
             if DESCRIPTORS:  # Tokens outside the tensor read as zeros.
-                keys = k.load([batch.to(tl.int32), kv_head.to(tl.int32), k_at, 0]).reshape(BLOCK_N, FRONT)
+                keys = k.load([outer, kv_head.to(tl.int32), k_at, 0]).reshape(BLOCK_N, FRONT)
             else:
                 keys = load_tile(
-                    k, k_step, k_low, k_at, tokens, there, k_t, kg_t, 0, FRONT, WIDTH, K_BITS, K_GROUP, True, FLOATING
-                )
+                    k_from, k_step, k_low, k_at, tokens, there, k_t, kg_t,
+                    0, FRONT, WIDTH, K_BITS, K_GROUP, True, FLOATING,
+                )  # fmt: skip
             scores = tl.dot(q_front, tl.trans(keys), input_precision="ieee")
             if BACK > 0:
                 more = load_tile(
-                    k, k_step, k_low, k_at, tokens, there, k_t, kg_t, FRONT, BACK, WIDTH, BITS, K_GROUP, True, FLOATING
-                )
+                    k_from, k_step, k_low, k_at, tokens, there, k_t, kg_t,
+                    FRONT, BACK, WIDTH, BITS, K_GROUP, True, FLOATING,
+                )  # fmt: skip
                 scores = tl.dot(q_back, tl.trans(more), scores, input_precision="ieee")
             if softcap is not None:
                 scores = soft_cap(scores, softcap / scale)
@@ -233,25 +250,14 @@ def attention_kernel(
             fade = tl.exp2(best - new_best)
             total = total * fade + tl.sum(weights, 1)
             if DESCRIPTORS:
-                values = v.load([batch.to(tl.int32), kv_head.to(tl.int32), v_at, 0]).reshape(BLOCK_N, V_TILE)
+                values = v.load([outer, kv_head.to(tl.int32), v_at, 0]).reshape(BLOCK_N, V_TILE)
+                if PAGE > 0 and not WHOLE:  # The rest of a page may hold NaN, which a weight of zero does not hide.
+                    values = tl.where(there[:, None], values, 0.0)
             else:
                 values = load_tile(
-                    v,
-                    v_step,
-                    v_low,
-                    v_at,
-                    tokens,
-                    there,
-                    v_t,
-                    vg_t,
-                    0,
-                    V_TILE,
-                    V_WIDTH,
-                    BITS,
-                    V_GROUP,
-                    V_PER_CHANNEL,
-                    FLOATING,
-                )
+                    v_from, v_step, v_low, v_at, tokens, there, v_t, vg_t,
+                    0, V_TILE, V_WIDTH, BITS, V_GROUP, V_PER_CHANNEL, FLOATING,
+                )  # fmt: skip
             acc = tl.dot(weights.to(values.dtype), values, acc * fade[:, None], input_precision="ieee")
             best = new_best
 

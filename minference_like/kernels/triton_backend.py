@@ -10,6 +10,7 @@ from .launching import Launch, power_of_two, strides
 from .masks import BlockList, Mask, cdiv
 from .merge import Partial
 from .packed import Packed
+from .paged import PagedPiece
 from .pieces import Piece
 from .tiles import Tile
 
@@ -87,6 +88,7 @@ def attention_launch(q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: 
         formats = dict(BITS=keys.bits, K_GROUP=keys.group, V_GROUP=values.group, V_PER_CHANNEL=values.per_channel)
         formats["FLOATING"] = keys.floating
     front, back = split_width(width)
+    pages, page = (piece.table, piece.page) if isinstance(piece, PagedPiece) else (None, 0)
     settings = dict(
         scale=scale * math.log2(math.e), softcap=mask.softcap and mask.softcap * math.log2(math.e),
         queries=queries, heads=heads, start=piece.start, stop=piece.stop,
@@ -94,6 +96,7 @@ def attention_launch(q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: 
         rows=rows, lead=lead, tiles=per_block, splits=splits, entries=entries, depths=entries.bit_length(),
         **strides("q", q, "bht"), **k_numbers, **v_numbers, **strides("scales", scales, "bh"),
         **strides("list", starts, "bhq"), **strides("unread", unread, "bhq"), **strides("valid", valid, "b"),
+        **strides("pages", pages, "b"), PAGE=page,
         PACK=pack, GROUP_HEADS=heads // keys.shape[1], SPAN=0 if blocks is None else blocks.span,
         WIDTH=width, FRONT=front, BACK=back, V_WIDTH=values.shape[3], V_TILE=power_of_two(values.shape[3]), **formats,
         DESCRIPTORS=tile.descriptors, BLOCK_M=tile.rows, BLOCK_N=tile.keys, **tile.launch_options(),
@@ -103,7 +106,7 @@ def attention_launch(q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: 
         grid=(programs * splits, heads // pack, batch),
         inputs=dict(
             q=q, **k_tensors, **v_tensors, k_scales=scales, k_centre=centre, valid=valid, starts=starts, unread=unread,
-            position=mask.position,
+            position=mask.position, pages=pages,
         ),
         outputs=dict(out=out, lse=lse),
         settings=settings,

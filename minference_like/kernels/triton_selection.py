@@ -69,19 +69,20 @@ def sample_kernel(
 @triton.jit(
     do_not_specialize=[
         "queries", "offset", "start", "stop", "rows", "blocks", "probes", "kv_heads", "valid_b", "scales_b", "scales_h",
+        "pages_b",
     ],
-    do_not_specialize_on_alignment=["valid", "k_scales"],
+    do_not_specialize_on_alignment=["valid", "k_scales", "pages"],
 )  # fmt: skip
 def score_kernel(
-    q, positions, k, k_scales, valid, table, scale, softcap, queries, offset, start, stop, rows, blocks, probes,
-    kv_heads, q_b, q_h, q_t, k_b, k_h, k_t, valid_b, scales_b, scales_h,
-    GROUP: tl.constexpr, WIDTH: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
+    q, positions, k, k_scales, valid, pages, table, scale, softcap, queries, offset, start, stop, rows, blocks, probes,
+    kv_heads, q_b, q_h, q_t, k_b, k_h, k_t, valid_b, scales_b, scales_h, pages_b,
+    GROUP: tl.constexpr, WIDTH: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     """A program loads BLOCK_M probes of all heads of a group once, and walks RUN keys in steps of BLOCK_N.
 
     `k` holds the positions `start:stop`. With `k_scales` it holds the codes of an `Fp8Keys`, whose centre moves all of
-    a probe's scores alike and is left out.
+    a probe's scores alike and is left out. With PAGE, `k` is the pool of a `PagedPiece`, and `pages` is its table.
     """
     pair = tl.program_id(2).to(tl.int64)
     batch, kv_head = pair // kv_heads, pair % kv_heads
@@ -98,7 +99,7 @@ def score_kernel(
         k_scales += batch * scales_b + kv_head * scales_h
         q_front, q_scale = to_fp8(q_front)
         scale *= q_scale
-    k += batch * k_b + kv_head * k_h
+    k += (batch * k_b if PAGE == 0 else 0) + kv_head * k_h
     table += pair * rows * blocks
     out_rows = table + row.to(tl.int64) * blocks
 
@@ -119,7 +120,11 @@ def score_kernel(
         for step in range(tl.cdiv(tl.maximum(end - begin, 0), BLOCK_N)):
             at = begin + step * BLOCK_N
             there = lanes >= 0 if WHOLE else at + lanes < stop
-            k_rows = k + (at - start).to(tl.int64) * k_t + lanes * k_t
+            if PAGE > 0:
+                page = tl.load(pages + batch * pages_b + at // PAGE).to(tl.int64)
+                k_rows = k + page * k_b + (at % PAGE + lanes) * k_t
+            else:
+                k_rows = k + (at - start).to(tl.int64) * k_t + lanes * k_t
             scores = tl.dot(q_front, tl.trans(_channels(k_rows, there, 0, FRONT, WIDTH)), input_precision="ieee")
             if BACK > 0:
                 more = _channels(k_rows, there, FRONT, BACK, WIDTH)

@@ -7,6 +7,8 @@ from . import devices, selection, tiles
 from .fp8 import Fp8Keys
 from .launching import Launch, power_of_two, strides
 from .masks import cdiv
+from .paged import PagedPiece
+from .pieces import plain
 from .selection import Budget, Choice, Chunk, Norms, Sample
 from .triton_backend import split_width
 
@@ -40,7 +42,7 @@ def sample(q: Tensor, scale: float, chunk: Chunk) -> Sample:
 def score_launch(
     q: Tensor,
     positions: Tensor,
-    k: Tensor | Fp8Keys,
+    k: Tensor | Fp8Keys | PagedPiece,
     start: int,
     scale: float,
     chunk: Chunk,
@@ -48,8 +50,13 @@ def score_launch(
     table: Tensor,
     arch: str,
 ) -> Launch:
-    keys, scales = (k.codes[:, :, : chunk.keys], k.scales) if isinstance(k, Fp8Keys) else (k, None)
-    (batch, kv_heads, tokens, width), rows = keys.shape, table.shape[2:5].numel()
+    scales, pages, page = None, None, 0
+    if isinstance(k, PagedPiece):
+        keys, pages, page, tokens = plain(k.keys), k.table, k.page, k.tokens
+    else:
+        keys, scales = (k.codes[:, :, : chunk.keys], k.scales) if isinstance(k, Fp8Keys) else (k, None)
+        tokens = keys.shape[2]
+    (batch, kv_heads), width, rows = table.shape[:2], keys.shape[3], table.shape[2:5].numel()
     front, back = split_width(width)
     tile = tiles.for_scoring(arch, front + back, keys.element_size())
     valid = None if valid is None else valid.view(torch.uint8)
@@ -58,14 +65,14 @@ def score_launch(
         start=start, stop=start + tokens,
         rows=rows, blocks=chunk.key_blocks, probes=chunk.probes, kv_heads=kv_heads,
         **strides("q", q, "bht"), **strides("k", keys, "bht"), **strides("valid", valid, "b"),
-        **strides("scales", scales, "bh"),
+        **strides("scales", scales, "bh"), **strides("pages", pages, "b"), PAGE=page,
         GROUP=chunk.group, WIDTH=width, FRONT=front, BACK=back, BLOCK_M=tile.rows, BLOCK_N=tile.keys, RUN=_RUN,
         **tile.launch_options(),
     )  # fmt: skip
     return Launch(
         "triton_selection.score_kernel",
         grid=(cdiv(rows, tile.rows), cdiv(tokens, _RUN), batch * kv_heads),  # Neighbours share their keys in the cache.
-        inputs=dict(q=q, positions=positions, k=keys, k_scales=scales, valid=valid),
+        inputs=dict(q=q, positions=positions, k=keys, k_scales=scales, valid=valid, pages=pages),
         outputs=dict(table=table),
         settings=settings,
     )
@@ -74,7 +81,7 @@ def score_launch(
 def score(
     q: Tensor,
     positions: Tensor,
-    k: Tensor | Fp8Keys,
+    k: Tensor | Fp8Keys | PagedPiece,
     start: int,
     scale: float,
     chunk: Chunk,

@@ -14,6 +14,7 @@ from ..kernels.engine import BACKENDS, Engine
 from ..memory import usage
 from ..memory.limits import Limits, MaxMemory
 from ..memory.placement import device_of
+from ..patterns.base import DENSE_BELOW as DENSE_BELOW
 from ..patterns import PATTERNS
 from ..patterns.decoding import DECODINGS
 from ..utils.settings import build, check_choice, check_int
@@ -26,7 +27,6 @@ from .spec import ModelSpec
 from .state import ATTRIBUTE, Options, Patch
 
 Model = TypeVar("Model", bound=nn.Module)
-DENSE_BELOW = 2048
 
 
 def make_options(

@@ -12,6 +12,7 @@ from ..kernels.masks import BLOCK, END, BlockList, cdiv, query_blocks
 from ..kernels.pieces import Piece, Source
 
 BLOCK_SIZES = (32, 64, 128)
+DENSE_BELOW = 2048  # By default, shorter contexts run dense under every pattern.
 
 
 @dataclass

@@ -18,7 +18,7 @@ def key_tiles(context: Context, start: int = 0) -> Iterator[tuple[int, Tensor]]:
     """
     source = context.source.cut(start, context.keys)
     pieces = [replace(piece, stored_values=0) for piece in source.pieces]
-    whole = len(pieces) == 1 and isinstance(pieces[0].keys, Tensor)
+    whole = len(pieces) == 1 and pieces[0].is_plain
     for at, keys, _ in Source(pieces, source.link).tiles(context.keys if whole else 2 * TILE):
         yield at, keys
 

@@ -11,6 +11,7 @@ from ..errors import OptionError
 from ..kernels import selection, selector
 from ..kernels.fp8 import why_not_fp8
 from ..kernels.masks import BLOCK, BlockList, capped
+from ..kernels.paged import PagedPiece
 from ..kernels.selection import RECENT_MOST, Budget, Chunk, Norms, level_of
 from ..utils.settings import check_choice, check_int, check_number
 from .base import Context, Pattern, Selection
@@ -93,6 +94,8 @@ class Sparse(Pattern):
             reason = why_not_fp8(q.device, q.dtype, q.shape[3]) or ""
         if context.engine.softcap or context.sinks is not None:
             reason = "FP8 keys are centred, which would shift the scores against this model's soft cap or sinks"
+        if isinstance(context.source.pieces[0], PagedPiece):
+            reason = "it needs a copy of the keys, for which a paged cache has no room"
         if self.fp8 and reason:
             raise OptionError(f"fp8=True cannot run here, because {reason}. Leave it out.")
         return not reason
@@ -102,15 +105,16 @@ class Sparse(Pattern):
         group, probes = heads // context.source.kv_heads, self.probes(context.offset)
         chunk = Chunk(context.offset, queries, context.keys, group, probes, context.window, context.engine.softcap)
         in_fp8 = self.copies_keys(context.keys) and self._can_use_fp8(context)
-        problem = selector.Problem(
-            q.device, q.dtype, group, width, probes, self.per_head, valid is not None, in_fp8, chunk.softcap
-        )
+        paged = piece if isinstance(piece := context.source.pieces[0], PagedPiece) else None
+        form = valid is not None, in_fp8, chunk.softcap, paged.page if paged else 0
+        problem = selector.Problem(q.device, q.dtype, group, width, probes, self.per_head, *form)
         steps, in_fp8 = selector.steps_for(context.engine, problem, needs_fp8=self.fp8)
         copy = fp8_keys(context) if in_fp8 else None
 
         table, outlines = selection.new_table(q, chunk), block_outlines(context)
         positions, outliers, summary = steps.sample(q, context.scale, chunk)
-        for start, keys in key_tiles(context) if copy is None else [(0, copy)]:
+        whole = copy or (None if steps is selection else paged)  # Only the Triton kernel reads pages in place.
+        for start, keys in key_tiles(context) if whole is None else [(0, whole)]:
             steps.score(q, positions, keys, start, context.scale, chunk, valid, table)
         if context.sinks is not None:  # They take their share beside the first block, which is always read.
             first = table[..., 0]

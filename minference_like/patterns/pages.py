@@ -1,0 +1,69 @@
+"""Sparse prefill on a paged cache. The outlines of key blocks are kept by page, so requests that share one share them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.engine import Engine
+from ..kernels.masks import BLOCK
+from ..kernels.paged import PagedPiece
+from ..kernels.pieces import Source
+from .apply import attend
+from .base import Context
+from .means import OUTLINES, outline_width
+from .sparse import Sparse
+from .tally import Tally
+
+
+@dataclass(frozen=True)
+class PromptChunk:
+    """The queries at `offset:stop` of one request."""
+
+    table: Tensor  # int32 [entries]: its pages.
+    offset: int
+    stop: int
+    prompt_tokens: int
+    memos: dict[str, dict[str, Any]] = field(default_factory=dict)  # By layer. They last as long as the prefill.
+
+
+class PagedPrefill:
+    """For layers that share a block table. In each step call `written`, then `plan` for each chunk, and then in every
+    layer `attend` for the chunks in the same order.
+    """
+
+    def __init__(self, pattern: Sparse, pages: int, page: int, device: torch.device) -> None:
+        self.pattern, self.page = pattern, page
+        self._known = torch.zeros(pages + 1, dtype=torch.bool, device=device)  # The last takes the slot -1 of padding.
+        self._outlines: dict[str, Tensor] = {}  # By layer: [KV heads, pages, blocks of a page, outline].
+
+    def written(self, slots: Tensor) -> None:
+        """Tokens go to these places in the pool, so the outlines of their pages no longer hold."""
+        self._known.index_fill_(0, slots // self.page, False)
+
+    def plan(self, chunk: PromptChunk, trusted: bool = True) -> range:
+        """The pages of the chunk's table whose outlines the layers must make. This waits for the device once.
+
+        Unless they are `trusted`, its earlier pages may have been filled without our knowing.
+        """
+        known = int(self._known[chunk.table[: chunk.offset // self.page * trusted]].cumprod(0).sum())
+        stop = min(chunk.stop, chunk.prompt_tokens - self.pattern.dense_tail()) // self.page
+        self._known.index_fill_(0, chunk.table[known:stop].long(), True)
+        return range(known, stop)
+
+    def attend(
+        self, layer: str, chunk: PromptChunk, new: range, q: Tensor, k: Tensor, v: Tensor, scale: float, engine: Engine
+    ) -> Tensor:
+        """`q` and the result are [1, heads, queries, width]. `k` and `v` are the layer's pools, and `new` is the plan."""
+        if layer not in self._outlines:
+            blocks = self.page // BLOCK, outline_width(k.shape[3], v.shape[3])
+            self._outlines[layer] = k.new_empty(k.shape[1], len(k), *blocks)
+        outlines, memo = self._outlines[layer], chunk.memos.setdefault(layer, {})
+        memo[OUTLINES] = outlines.index_select(1, chunk.table[: new.start]).flatten(1, 2)[None]
+        source = Source([PagedPiece(k, v, table=chunk.table[None], length=chunk.stop)])
+        context = Context(q, source, chunk.offset, scale, engine, prompt_end=chunk.prompt_tokens, memo=memo)
+        out, blocks_a_page = attend(self.pattern, context, Tally())[0], outlines.shape[2]
+        made = memo.pop(OUTLINES)[0, :, new.start * blocks_a_page : new.stop * blocks_a_page]
+        outlines[:, chunk.table[new.start : new.stop]] = made.unflatten(1, (len(new), blocks_a_page))
+        return out

@@ -1,0 +1,87 @@
+"""Runs vLLM's official wheel on a CPU, as a process of its own: `on_a_cpu.py JOB.json RESULT.json`.
+
+Each worker imports this file, and so gets the three operators that the wheel has only for GPUs.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+
+def slot_mapping(starts, positions, table, out, page):
+    rows = torch.repeat_interleave(torch.arange(len(starts) - 1), starts.diff().long())
+    at = positions[: len(rows)]
+    out[: len(rows)] = table[rows, at // page].long() * page + at % page
+
+
+torch.ops._C.init_cpu_memory_env = lambda *_: None
+torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
+torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
+STEPS = []
+
+
+class Probe:
+    """vLLM mixes this into its worker."""
+
+    def watch(self):
+        """Records each step that has chunks of ours: their first and last positions and pages, and the other tokens."""
+        from minference_like.serving.vllm.batches import Builder, Split
+
+        build = Builder.build
+
+        def recorded(*args, **kwargs):
+            if isinstance(batch := build(*args, **kwargs), Split):
+                chunks = [(x.chunk.offset, x.chunk.stop, x.new_pages.start) for x in batch.rows]
+                STEPS.append({"chunks": chunks, "others": 0 if batch.rest is None else len(batch.rest_tokens)})
+            return batch
+
+        Builder.build = recorded
+
+    def seen(self):
+        layers = [x.impl for x in self.vllm_config.compilation_config.static_forward_context.values()]
+        steps, STEPS[:] = list(STEPS), []
+        return {
+            "impls": sorted({f"{type(x).__module__}.{type(x.dense).__name__}" for x in layers}),
+            "layers": len(layers),
+            "heads": layers[0].num_heads,
+            "kernels": sorted(set().union(*(x.engine.used for x in layers))),
+            "runner": type(self.model_runner).__module__,
+            "steps": steps,
+        }
+
+
+def main(job, result):
+    from vllm import LLM, SamplingParams
+
+    job = json.loads(Path(job).read_text())
+    if os.environ.get("VLLMS_TRITON_KERNEL"):  # As on a GPU, vLLM's own kernel takes the dense rows.
+        from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+
+        from minference_like.serving.vllm import dense
+
+        dense.CpuBackend = TritonAttentionBackend
+    fixed = dict(dtype="float32", enforce_eager=True, kv_cache_memory_bytes=2**28, skip_tokenizer_init=True)
+    fixed |= dict(compilation_config={"custom_ops": ["none"]}, worker_extension_cls="on_a_cpu.Probe")
+    llm, rounds = LLM(**{**fixed, "attention_backend": "CUSTOM", **job["engine"]}), []
+    llm.collective_rpc("watch")
+    for prompts in job["rounds"]:
+        sampling = SamplingParams(temperature=0, max_tokens=job["new"], ignore_eos=True, logprobs=5, detokenize=False)
+        replies = [
+            {
+                "cached": out.num_cached_tokens,
+                "tokens": list(out.outputs[0].token_ids),
+                "logprobs": [[(token, x.logprob) for token, x in step.items()] for step in out.outputs[0].logprobs],
+            }
+            for out in llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
+        ]
+        rounds.append({"replies": replies, "workers": llm.collective_rpc("seen")})
+    Path(result).write_text(json.dumps(rounds))
+
+
+if __name__ == "__main__":
+    import on_a_cpu  # As the module that the worker will find.
+
+    on_a_cpu.main(*sys.argv[1:])
