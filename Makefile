@@ -1,14 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint
+.PHONY: demo test test-vllm quick lint
 
 demo: $(VENV)/.demo
 	$(BIN)/minference-like demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-vllm: $(VLLM_VENV)/.vllm
+	$(VLLM_VENV)/bin/pytest -q tests/in_vllm $(ARGS)
 
 quick: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
@@ -21,6 +25,12 @@ lint: $(VENV)/.lint
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# vLLM pins its own torch and Transformers.
+$(VLLM_VENV)/.vllm: pyproject.toml
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile -e ".[vllm]" pytest
+	touch $@
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e .

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..kernels.selection import table_bytes
 from ..caches import Geometry, Policy
 from ..kernels.gather import kept_room
 from ..kernels.pieces import SEGMENT
@@ -67,6 +68,5 @@ class Shape:
         size, queries = self.itemsize, layer.heads * layer.geometry.key_width
         mlp = (3 * self.hidden + layer.mlp) * size
         attention = (self.hidden + 4 * queries) * size + 6 * queries + 2 * layer.geometry.token_bytes
-        if selects:  # Tables of query blocks by key blocks, the lists made from them, and those of many probes.
-            attention += layer.heads * max(16 * keys, 5 * min(8 * keys, 2**20)) // 64**2
+        attention += table_bytes(layer.heads, keys) if selects else 0
         return tokens * max(mlp, attention, layer.scan_bytes)

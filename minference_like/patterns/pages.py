@@ -10,11 +10,23 @@ from ..kernels.engine import Engine
 from ..kernels.masks import BLOCK
 from ..kernels.paged import PagedPiece
 from ..kernels.pieces import Source
+from ..kernels.selection import table_bytes
 from .apply import attend
 from .base import Context
 from .means import OUTLINES, outline_width
 from .sparse import Sparse
 from .tally import Tally
+
+
+def outline_share(width: int) -> float:
+    """The memory of the outlines, over that of the cache."""
+    return outline_width(width, width) / (BLOCK * 2 * width)
+
+
+def working_bytes(queries: int, keys: int, heads: int, kv_heads: int, width: int, itemsize: int) -> int:
+    """The most that `attend` holds for a chunk, with a request's outlines twice and a tile of keys to make them of."""
+    outlines = 2 * keys // BLOCK * outline_width(width, width) + 4 * min(keys, 128 * BLOCK) * width
+    return queries * (table_bytes(heads, keys) + 3 * heads * width * itemsize) + outlines * kv_heads * itemsize
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,8 @@ class PagedPrefill:
 
         Unless they are `trusted`, its earlier pages may have been filled without our knowing.
         """
-        known = int(self._known[chunk.table[: chunk.offset // self.page * trusted]].cumprod(0).sum())
+        earlier = chunk.table[: chunk.offset // self.page if trusted else 0]
+        known = int(self._known[earlier].cumprod(0).sum())
         stop = min(chunk.stop, chunk.prompt_tokens - self.pattern.dense_tail()) // self.page
         self._known.index_fill_(0, chunk.table[known:stop].long(), True)
         return range(known, stop)

@@ -18,7 +18,7 @@ HERE, NEW = Path(__file__).parent, 6
 ENVIRONMENT = dict(
     VLLM_TARGET_DEVICE="cpu", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_OMP_THREADS_BIND="nobind",
     VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1",
-    VLLM_USE_V2_MODEL_RUNNER="0", TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="", PYTHONPATH=str(HERE),
+    VLLM_USE_V2_MODEL_RUNNER="0", TRITON_INTERPRET="0", PYTHONPATH=str(HERE),
 )  # fmt: skip
 SPARSE = dict(attn="sparse", attn_kwargs={"density": 0.3}, dense_below=256)
 
@@ -35,7 +35,7 @@ def vllm(tmp_path):
         environment = {**os.environ, **ENVIRONMENT, **(environment or {})}
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
         if done.returncode:
-            raise RuntimeError(done.stdout[-5000:] + done.stderr[-5000:])
+            raise RuntimeError(done.stdout[-2000:] + done.stderr[-2000:])
         return json.loads((tmp_path / "result.json").read_text())
 
     return run

@@ -57,8 +57,9 @@ class Builder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.dense = dense_backend().get_builder_cls()(kv_cache_spec, layer_names, vllm_config, device)
-        self.options, self.prefill = options_of(vllm_config), None
-        self.memos: dict[str, dict[str, dict[str, Any]]] = {}  # By request.
+        self.options = options_of(vllm_config)
+        self.prefill: PagedPrefill | None = None
+        self.memos: dict[str, dict[str, Any]] = {}  # By request.
         # For chunked attention and the like, vLLM makes a subclass that rearranges the rows.
         self.selects = type(self) is Builder and isinstance(kv_cache_spec, FullAttentionSpec)
 
@@ -78,7 +79,7 @@ class Builder(AttentionMetadataBuilder):
             self.prefill.written(common.slot_mapping)
         if batch is None or not self.selects or self.options.pattern is None:
             return whole
-        self.memos = {request: memos for request, memos in self.memos.items() if request in batch.alive}
+        self.memos = {x: memos for x, memos in self.memos.items() if x in batch.alive and x not in batch.resumed}
         if common.max_query_len == 1 or common.causal is not True or not (rows := self._our_rows(common, batch)):
             return whole
         assert self.prefill is not None
@@ -99,8 +100,8 @@ class Builder(AttentionMetadataBuilder):
             if self.prefill is None:
                 cache = self.vllm_config.compilation_config.static_forward_context[self.layer_names[0]].kv_cache
                 self.prefill = PagedPrefill(pattern, len(cache), cache.shape[2], self.device)
-            # A connector fills a new request's pages from elsewhere.
-            trusted = self.vllm_config.kv_transfer_config is None
+            # A connector fills pages from elsewhere when a request begins, and when it resumes after a preemption.
+            trusted = self.vllm_config.kv_transfer_config is None or request in self.memos
             memos = self.memos.setdefault(request, {})
             chunk = PromptChunk(common.block_table_tensor[row], stop - queries, stop, prompt, memos)
             rows[row] = Row(slice(starts[row], starts[row + 1]), chunk, self.prefill.plan(chunk, trusted))
