@@ -12,7 +12,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.vllm
-	$(VLLM_VENV)/bin/pytest -q tests/in_vllm $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(VLLM_VENV)/bin/pytest -q tests/in_vllm $(ARGS)
 
 quick: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
@@ -26,7 +26,7 @@ lint: $(VENV)/.lint
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# vLLM pins its own torch and Transformers.
+# vLLM pins its own torch and Transformers. Of its 9 GB, only the modules that the tests import get compiled.
 $(VLLM_VENV)/.vllm: pyproject.toml
 	$(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile -e ".[vllm]" pytest

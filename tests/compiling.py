@@ -16,6 +16,7 @@ from triton.runtime.jit import create_function_from_signature
 from minference_like.kernels import packed_backend, selection, triton_backend, triton_selector, votes
 from minference_like.kernels.fp8 import Fp8Keys
 from minference_like.kernels.gather import Gatherer
+from minference_like.kernels.paged import PagedPiece
 from minference_like.kernels.pieces import Source
 from minference_like.kernels.selfcheck import Problem, sample
 
@@ -23,6 +24,8 @@ CPU, BF16 = torch.device("cpu"), torch.bfloat16
 ATTENTION = {
     "sparse": Problem(CPU, BF16, 4, 128, 128, span=64, unread=True),
     "sparse-fp8": Problem(CPU, BF16, 4, 128, 128, span=64, unread=True, fp8=True),
+    "sparse-paged": Problem(CPU, BF16, 4, 128, 128, span=64, unread=True, page=64),
+    "dense-paged": Problem(CPU, BF16, 4, 128, 128, page=64),
     "decode": Problem(CPU, BF16, 8, 128, 128, decoding=True),
     "dense": Problem(CPU, BF16, 8, 128, 128),
     "dense-padded": Problem(CPU, torch.float16, 7, 128, 128, padded=True),
@@ -111,7 +114,7 @@ def attention_launches(arch):
         q, piece, _, mask, blocks = inputs[0]
         tiles = triton_backend.tiles_for(q, piece, mask, blocks, arch)
         if arch in BLACKWELL:
-            tiles = tiles[:1] * (name in ("sparse", "sparse-fp8"))
+            tiles = tiles[:1] * (name in ("sparse", "sparse-fp8", "sparse-paged"))
         for index, tile in enumerate(tiles):
             yield f"{name} {index}", [triton_backend.attention_launch(*x, tile) for x in inputs]
 
@@ -131,6 +134,7 @@ def selection_launches(arch, queries, keys):
     return {
         "sample": sampling,
         "score": score(q[..., :128], k[..., :128]),
+        "score-paged": score(q[..., :128], PagedPiece.scattered(k[..., :128], k[..., :128], 64)),
         "capped-score": score(q[..., :128], k[..., :128], replace(chunk, softcap=50.0)),
         "score-fp8": score(q[..., :128], copy),
         "wide-score": score(q, k),

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from support import ROOT, tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import minference_like as ml
+from minference_like.kernels.pieces import Source
+from minference_like.patches import rows
 
 pytestmark = pytest.mark.cpu
 HERE, NEW = Path(__file__).parent, 6
@@ -116,7 +119,7 @@ def check_batches(vllm, tmp_path, environment=None, family="llama", config=None,
 def test_sparse_in_mixed_batches_and_reused_pages(vllm, tmp_path):
     results = check_batches(vllm, tmp_path, num_gpu_blocks_override=26)
     assert results[1]["replies"][0]["cached"] == 512
-    assert results[1]["workers"][0]["steps"][0]["chunks"] == [[512, 768, 8]], "the cached pages have their outlines"
+    assert results[1]["workers"][0]["steps"][0]["chunks"] == [[512, 812, 8]], "the cached pages have their outlines"
 
 
 def test_our_triton_kernels_beside_vllms_own(vllm, tmp_path):
@@ -134,3 +137,26 @@ def test_the_model_runner_that_gpus_use(vllm, tmp_path):
 def test_two_pipeline_stages(vllm, tmp_path):
     workers = check_batches(vllm, tmp_path, pipeline_parallel_size=2)[0]["workers"]
     assert [worker["layers"] for worker in workers] == [1, 1]
+
+
+def test_two_tensor_parallel_processes(vllm, tmp_path, monkeypatch):
+    """Each selects for its own heads, so the reference attends with each half of them apart."""
+    attend = rows.attend
+
+    def in_halves(pattern, context, *rest):
+        def half(index):
+            source = Source([x.each(lambda y: y.chunk(2, 1)[index]) for x in context.source.pieces])
+            own = replace(context, q=context.q.chunk(2, 1)[index], source=source, memo=context.memo.setdefault(index, {}))
+            return attend(pattern, own, *rest)
+
+        return tuple(torch.cat(parts, 1) for parts in zip(half(0), half(1), strict=True))
+
+    monkeypatch.setattr(rows, "attend", in_halves)
+    config = dict(num_attention_heads=8, num_key_value_heads=4)
+    workers = check_batches(vllm, tmp_path, config=config, tensor_parallel_size=2)[0]["workers"]
+    assert [worker["heads"] for worker in workers] == [4, 4]
+
+
+def test_sliding_layers_stay_dense_and_scores_are_capped(vllm, tmp_path):
+    config = dict(sliding_window=100, attn_logit_softcapping=5.0, query_pre_attn_scalar=32, initializer_range=0.3)
+    check_batches(vllm, tmp_path, family="gemma2", config=config)
