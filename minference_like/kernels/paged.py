@@ -16,7 +16,7 @@ class PagedPiece(Piece):
     """`keys` and `values` are the whole pool, [pages, KV heads, page size, width], with any strides but the last.
 
     Position p of row r is in page `table[r, p // page size]`. A page holds whole blocks, so that no tile of a kernel
-    lies in two. What a page holds outside `start:stop` may be anything, even NaN. Lists must be of aligned blocks.
+    lies in two. What a page holds past `stop` may be anything, even NaN. Lists must be of aligned blocks.
     """
 
     table: Tensor = field(kw_only=True)  # int32 [batch, entries]

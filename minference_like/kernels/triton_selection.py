@@ -117,12 +117,14 @@ def score_kernel(
     lanes, best = tl.arange(0, BLOCK_N), tl.full([BLOCK_M, PARTS], -float("inf"), tl.float32)
     for WHOLE in tl.static_range(LOOPS - 1, -1, -1):  # This unrolls into a loop over whole tiles and a masked one.
         begin, end = (low, whole) if WHOLE else (whole, high)
+        if PAGE > 0:  # Each page is looked up a step early, so that the loads of keys do not wait for it.
+            ahead = tl.load(pages + batch * pages_b + begin // PAGE, mask=begin < end, other=0)
         for step in range(tl.cdiv(tl.maximum(end - begin, 0), BLOCK_N)):
             at = begin + step * BLOCK_N
             there = lanes >= 0 if WHOLE else at + lanes < stop
             if PAGE > 0:
-                page = tl.load(pages + batch * pages_b + at // PAGE).to(tl.int64)
-                k_rows = k + page * k_b + (at % PAGE + lanes) * k_t
+                k_rows = k + ahead.to(tl.int64) * k_b + (at % PAGE + lanes) * k_t
+                ahead = tl.load(pages + batch * pages_b + tl.minimum(at + BLOCK_N, end - 1) // PAGE)
             else:
                 k_rows = k + (at - start).to(tl.int64) * k_t + lanes * k_t
             scores = tl.dot(q_front, tl.trans(_channels(k_rows, there, 0, FRONT, WIDTH)), input_precision="ieee")
