@@ -24,6 +24,9 @@ def check_loops(kernels):
     whole = kernels["sparse 0"]["machine_loops"][0]
     assert "STS" not in whole and whole.count("LDG") == 1, "only the list is read through registers"
     assert "LDG" not in kernels["score"]["machine_loops"][0]
+    whole = kernels["sparse-paged 0"]["machine_loops"][0]
+    assert "STS" not in whole and whole.count("LDG") == 2, "only the list and the block table are"
+    assert kernels["score-paged"]["shared"] == kernels["score"]["shared"], "pages are loaded as far ahead as a tensor"
     assert kernels["score"]["source_loops"][0].count("ttg.async_copy_global_to_local") == 1, "it loads keys alone"
 
 
@@ -43,7 +46,8 @@ def check_hopper(kernels):
         assert 2 * facts["warps"] * 32 * facts["registers"] <= 2**16, f"two programs of {name} need more registers"
         assert facts["shared"] <= 113 * 1024, f"two programs of {name} need more shared memory"
         assert ("QGMMA" if "fp8" in name else "HGMMA") in facts["machine_loops"][0]
-    assert len(prefill) >= 10 and "UTMALDG" in kernels["sparse 0"]["machine_loops"][0]
+    assert len(prefill) >= 10
+    assert all("UTMALDG" in kernels[name]["machine_loops"][0] for name in ("sparse 0", "sparse-paged 0"))
 
 
 @needs_triton

@@ -44,6 +44,7 @@ KINDS = [
     {"span": 1}, {"bits": 8, "span": 64}, {"bits": 4, "decoding": True}, {"span": 64, "unread": True, "fp8": True},
     {"span": 64, "unread": True, "softcap": True},
     {"decoding": True, "position": True}, {"bits": 8, "floating": True},
+    {"page": 64}, {"span": 64, "unread": True, "page": 192},
     *[{"group": 7, "width": 96, "value_width": 80}] * ON_GPU,
     *[{"group": 20, "width": 576, "value_width": 512, "decoding": True}] * ON_GPU,
 ]  # fmt: skip
@@ -86,7 +87,7 @@ def test_kernels_of_libraries(decoding, dtype):
 @needs_triton
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    "kind", [{"probes": 5}, {"padded": True, "per_head": True}, {"probes": 1, "fp8": True}], ids=str
+    "kind", [{"probes": 5}, {"padded": True, "per_head": True}, {"probes": 1, "fp8": True}, {"page": 64}], ids=str
 )
 @pytest.mark.slow
 def test_kernels_of_the_selector(kind, dtype):

@@ -45,7 +45,9 @@ class Stock:
 
     def chat(self, messages, new):
         ids = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        return self.complete(ids, new, eos_token_id=self.tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|im_start|>"]))
+        return self.complete(
+            ids, new, eos_token_id=self.tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|im_start|>"])
+        )
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +148,11 @@ def test_special_tokens_in_messages_stay_text(server):
         (dict(max_tokens=16380), "context_length_exceeded", "messages"),
         (dict(messages=[]), "invalid_value", "messages"),
         (dict(messages=[{"role": "tool", "content": "a"}]), "invalid_value", "messages.0.role"),
-        (dict(messages=[user([{"type": "image_url", "image_url": {"url": "x"}}])]), "invalid_value", "messages.0.content.0.type"),
+        (
+            dict(messages=[user([{"type": "image_url", "image_url": {"url": "x"}}])]),
+            "invalid_value",
+            "messages.0.content.0.type",
+        ),
         (dict(messages=[user("\ud800")]), "invalid_value", None),
         (dict(temperature=-1), "invalid_value", "temperature"),
         (dict(max_tokens=0), "invalid_value", "max_tokens"),
@@ -166,7 +172,9 @@ def test_a_bad_request_is_refused_before_any_work(server, fields, code, param):
     assert body["error"]["type"] == "invalid_request_error" and server.lines[-1].startswith("1,234 tokens")
 
 
-@pytest.mark.parametrize("body", [b"{", b"[]", b"", b"\xff", {"model": "m", "prompt": [9999]}, {"model": "m", "prompt": ""}])
+@pytest.mark.parametrize(
+    "body", [b"{", b"[]", b"", b"\xff", {"model": "m", "prompt": [9999]}, {"model": "m", "prompt": ""}]
+)
 def test_a_bad_body_gets_openais_error_format(server, body):
     status, reply = server.raw(body)
     assert status == 400 and set(reply["error"]) == {"message", "type", "param", "code"}

@@ -122,7 +122,9 @@ def test_any_order_of_requests_gives_stocks_answers(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [dict(kv="int8"), dict(decode="verified"), dict(kv="offload"), dict(attn="sparse")], ids=str)
+@pytest.mark.parametrize(
+    "options", [dict(kv="int8"), dict(decode="verified"), dict(kv="offload"), dict(attn="sparse")], ids=str
+)
 def test_other_settings_reuse_too(options):
     served, document = Served(patch=options, watched="decode" not in options), text(700, 1)
     assert served.cached(joined(document, text(20, 2))) == 0
@@ -176,7 +178,12 @@ def test_users_of_one_document_share_its_memory():
 def test_cached_prompts_and_the_running_one_stay_within_the_plan(kind):
     stock = KINDS[kind]()
     budget = 3 * 2**20
-    served = Served(stock, patch=dict(max_memory=budget + sum(x.nbytes for x in stock.parameters())), watched=False, max_context=None)
+    served = Served(
+        stock,
+        patch=dict(max_memory=budget + sum(x.nbytes for x in stock.parameters())),
+        watched=False,
+        max_context=None,
+    )
     served.run(text(8, 0))
     longest, cached = served.engine.max_context - 10, []
     with LiveBytes() as live:
@@ -317,7 +324,8 @@ def test_penalties_count_the_reply_and_not_the_prompt():
 
 
 @pytest.mark.parametrize(
-    "stops, kept", [((), "día → 日本 ends"), (("日本",), "día → "), (("→ x", "s!"), "día → 日本 ends"), (("a →", "ía → 日"), "dí")]
+    "stops, kept",
+    [((), "día → 日本 ends"), (("日本",), "día → "), (("→ x", "s!"), "día → 日本 ends"), (("a →", "ía → 日"), "dí")],
 )
 def test_text_comes_in_whole_characters_and_ends_before_a_stop_string(stops, kept):
     tokenizer = byte_tokenizer()

@@ -217,10 +217,6 @@ def attention_kernel(
                 k_at, v_at = first % PAGE, first % PAGE
                 if not DESCRIPTORS:
                     k_from, v_from = k + outer.to(tl.int64) * k_b, v + outer.to(tl.int64) * v_b
-                elif not WHOLE:  # A weight of zero would not hide NaN past the last key, so the tile moves back.
-                    over = tl.maximum(first + BLOCK_N - stop, 0)
-                    first, k_at, v_at = first - over, k_at - over, v_at - over
-                    there = lanes >= tl.maximum(over, start - first)
             if DESCRIPTORS:  # Tokens outside the tensor read as zeros.
                 keys = k.load([outer, kv_head.to(tl.int32), k_at, 0]).reshape(BLOCK_N, FRONT)
             else:
@@ -255,6 +251,8 @@ def attention_kernel(
             total = total * fade + tl.sum(weights, 1)
             if DESCRIPTORS:
                 values = v.load([outer, kv_head.to(tl.int32), v_at, 0]).reshape(BLOCK_N, V_TILE)
+                if PAGE > 0 and not WHOLE:  # The rest of a page may hold NaN, which a weight of zero does not hide.
+                    values = tl.where(there[:, None], values, 0.0)
             else:
                 values = load_tile(
                     v_from, v_step, v_low, v_at, tokens, there, v_t, vg_t,

@@ -14,8 +14,8 @@ from ..kernels.engine import BACKENDS, Engine
 from ..memory import usage
 from ..memory.limits import Limits, MaxMemory
 from ..memory.placement import device_of
-from ..patterns.base import DENSE_BELOW as DENSE_BELOW
 from ..patterns import PATTERNS
+from ..patterns.base import DENSE_BELOW as DENSE_BELOW
 from ..patterns.decoding import DECODINGS
 from ..utils.settings import build, check_choice, check_int
 from .inspection import inspect_model, outermost

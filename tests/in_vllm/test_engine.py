@@ -31,7 +31,13 @@ def vllm(tmp_path):
     """Each round of prompts is one batch. The result has each round's replies, and what each worker saw."""
 
     def run(model, rounds, options=None, environment=None, **engine):
-        engine = {"model": str(model), "max_model_len": 4096, "max_num_batched_tokens": 256, "max_num_seqs": 8, **engine}
+        engine = {
+            "model": str(model),
+            "max_model_len": 4096,
+            "max_num_batched_tokens": 256,
+            "max_num_seqs": 8,
+            **engine,
+        }
         engine |= {"additional_config": {"minference_like": options}} if options else {}
         (job := tmp_path / "job.json").write_text(json.dumps({"engine": engine, "rounds": rounds, "new": NEW}))
         command = [sys.executable, HERE / "on_a_cpu.py", job, tmp_path / "result.json"]
@@ -90,7 +96,11 @@ def test_a_preset_matches_patch_with_the_same_chunks(vllm, smollm, prose):
     assert error(reply, model, ids) > 0.05
     assert error(reply, ml.patch(model, chunk_size=1024, **options), ids) < 1e-3
     assert ml.report(model).density < 0.7
-    assert [step["chunks"] for step in result["workers"][0]["steps"]] == [[[0, 1024, 0]], [[1024, 2048, 8]], [[2048, 2300, 16]]]
+    assert [step["chunks"] for step in result["workers"][0]["steps"]] == [
+        [[0, 1024, 0]],
+        [[1024, 2048, 8]],
+        [[2048, 2300, 16]],
+    ]
 
 
 def check_batches(vllm, tmp_path, environment=None, family="llama", config=None, options=SPARSE, **engine):
@@ -99,7 +109,9 @@ def check_batches(vllm, tmp_path, environment=None, family="llama", config=None,
     first, second, third = random_ids(700, 1), random_ids(520, 2), random_ids(840, 3)
     short, turn = [random_ids(20, 4), random_ids(90, 5)], first[:512] + random_ids(300, 6)
     rounds = [[short[0], first, short[1], second], [turn], [third], [turn]]
-    engine = dict(max_num_batched_tokens=1024, long_prefill_token_threshold=256, max_model_len=1024, block_size=64) | engine
+    engine = (
+        dict(max_num_batched_tokens=1024, long_prefill_token_threshold=256, max_model_len=1024, block_size=64) | engine
+    )
     results = vllm(folder, rounds, options, environment, **engine)
     model = ml.patch(AutoModelForCausalLM.from_pretrained(folder), chunk_size=256, **SPARSE)
     for prompts, result in zip(rounds, results, strict=True):
@@ -146,7 +158,9 @@ def test_two_tensor_parallel_processes(vllm, tmp_path, monkeypatch):
     def in_halves(pattern, context, *rest):
         def half(index):
             source = Source([x.each(lambda y: y.chunk(2, 1)[index]) for x in context.source.pieces])
-            own = replace(context, q=context.q.chunk(2, 1)[index], source=source, memo=context.memo.setdefault(index, {}))
+            own = replace(
+                context, q=context.q.chunk(2, 1)[index], source=source, memo=context.memo.setdefault(index, {})
+            )
             return attend(pattern, own, *rest)
 
         return tuple(torch.cat(parts, 1) for parts in zip(half(0), half(1), strict=True))

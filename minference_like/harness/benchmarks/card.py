@@ -16,8 +16,9 @@ from transformers import AutoModelForCausalLM
 from ...caches import CACHES
 from ...kernels import devices, engine, selfcheck, triton_backend
 from ...kernels.engine import Engine
-from ...kernels.masks import Mask
-from ...kernels.pieces import Piece, Source
+from ...kernels.masks import END, Mask
+from ...kernels.paged import PagedPiece
+from ...kernels.pieces import Piece, Source, plain
 from ...kernels.selfcheck import Problem
 from ...memory import usage
 from ...memory.cost import prefill_time
@@ -26,6 +27,8 @@ from ...memory.planner import plan
 from ...patches.api import patch, report
 from ...patches.compat import CACHE
 from ...patterns import Context
+from ...patterns.apply import Tally, attend
+from ...patterns.pages import PagedPrefill, PromptChunk
 from ...patterns.sparse import PRESETS, Sparse
 from ...utils.presets import preset_config
 from . import captured, decoding, speed
@@ -61,15 +64,31 @@ class Card:
         sparse = Sparse(density=0.1).select(Context(q, Source([piece]), mask.offset, 0.1, Engine())).lists[0]
         for name, blocks in (("dense", None), ("sparse", sparse)) if self.has_triton else ():
             for tile in triton_backend.tiles_for(q, piece, mask, blocks):
-                attend = functools.partial(triton_backend.attend, tile=tile)
-                error = selfcheck.failure(attend, Problem.of(q, piece, mask, blocks))
-                work = functools.partial(attend, q, piece, 0.1, mask, blocks)
+                kernel = functools.partial(triton_backend.attend, tile=tile)
+                error = selfcheck.failure(kernel, Problem.of(q, piece, mask, blocks))
+                work = functools.partial(kernel, q, piece, 0.1, mask, blocks)
                 yield {
                     "name": name,
                     "tile": str(tile),
                     "error": error,
                     "seconds": error or devices.seconds(work, self.device),
                 }
+
+    def paged(self) -> Iterator[Record]:
+        """The last chunk of a long prompt on shuffled pages, as in vLLM, beside the same keys in one tensor."""
+        tokens, queries, shape = (512, 64, (2, 1, 32)) if self.small else (2**17, 8192, (32, 8, 128))
+        q, k, v = speed.random_heads(tokens, shape, self.dtype, self.device)
+        q, offset, kernels, pages = q[:, :, -queries:], tokens - queries, Engine(), PagedPiece.scattered(k, v, 64)
+        pools, chunk = (plain(pages.keys), plain(pages.values)), PromptChunk(pages.table[0], offset, tokens, END)
+        for name in PRESETS:
+            pattern, context = Sparse(name), Context(q, Source([Piece(k, v)]), offset, 0.1, kernels)
+            prefill = PagedPrefill(pattern, len(pools[0]), 64, self.device)
+            ways: list[Callable[[], object]] = [functools.partial(attend, pattern, context, Tally())]
+            prefill.attend("layer", chunk, prefill.plan(chunk), q, *pools, 0.1, kernels)  # It makes the outlines.
+            ways.append(functools.partial(prefill.attend, "layer", chunk, prefill.plan(chunk), q, *pools, 0.1, kernels))
+            ways[0]()
+            tensor, paged = (devices.seconds(way, self.device) for way in ways)
+            yield {"name": name, "tokens": tokens, "seconds": paged, "over_one_tensor": paged / tensor}
 
     def peers(self) -> Iterator[Record]:
         for tokens, flex in ((512, False),) if self.small else ((2**13, False), (2**15, True), (2**17, False)):
@@ -183,4 +202,4 @@ class Card:
 
 
 CHECKS = ("kernels", "split_keys", "large_offsets", "offloading", "logits", "graphs")  # Tests of these names.
-STAGES = (*CHECKS, "captured", "tiles", "packed", "whole_model", "decoding", "peers")
+STAGES = (*CHECKS, "captured", "tiles", "paged", "packed", "whole_model", "decoding", "peers")
