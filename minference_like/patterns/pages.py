@@ -1,4 +1,4 @@
-"""Sparse prefill on a paged cache. The outlines of key blocks are kept by page, so requests that share one share them."""
+"""Sparse prefill on a paged cache. The outlines of key blocks are kept by page, and shared as their pages are."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,7 +68,7 @@ class PagedPrefill:
     def attend(
         self, layer: str, chunk: PromptChunk, new: range, q: Tensor, k: Tensor, v: Tensor, scale: float, engine: Engine
     ) -> Tensor:
-        """`q` and the result are [1, heads, queries, width]. `k` and `v` are the layer's pools, and `new` is the plan."""
+        """`q` and the result are [1, heads, queries, width]. `k` and `v` are the layer's pools. `new` is the plan."""
         if layer not in self._outlines:
             blocks = self.page // BLOCK, outline_width(k.shape[3], v.shape[3])
             self._outlines[layer] = k.new_empty(k.shape[1], len(k), *blocks)
