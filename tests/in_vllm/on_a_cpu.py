@@ -39,6 +39,8 @@ class Probe:
             return batch
 
         Builder.build = recorded
+        if self.parallel_config.pipeline_parallel_size > 1:
+            self.model_runner._dummy_run(8)  # It makes the buffers between stages, and an eager CPU worker skips it.
 
     def seen(self):
         layers = [x.impl for x in self.vllm_config.compilation_config.static_forward_context.values()]
@@ -62,7 +64,7 @@ def main(job, result):
 
         from minference_like.serving.vllm import dense
 
-        dense.CpuBackend = TritonAttentionBackend
+        dense.CpuBackend, torch.cuda.get_device_capability = TritonAttentionBackend, lambda device: (9, 0)
     fixed = dict(dtype="float32", enforce_eager=True, kv_cache_memory_bytes=2**28, skip_tokenizer_init=True)
     fixed |= dict(compilation_config={"custom_ops": ["none"]}, worker_extension_cls="on_a_cpu.Probe")
     llm, rounds = LLM(**{**fixed, "attention_backend": "CUSTOM", **job["engine"]}), []

@@ -21,8 +21,10 @@ HERE, NEW = Path(__file__).parent, 6
 ENVIRONMENT = dict(
     VLLM_TARGET_DEVICE="cpu", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_OMP_THREADS_BIND="nobind",
     VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1",
-    VLLM_USE_V2_MODEL_RUNNER="0", TRITON_INTERPRET="0", PYTHONPATH=str(HERE),
+    VLLM_USE_V2_MODEL_RUNNER="0", TRITON_INTERPRET="0", TORCH_COMPILE_DISABLE="1", PYTHONPATH=str(HERE),
 )  # fmt: skip
+# With no visible GPU, vLLM takes itself for the driver of a cluster, and imports the real Triton.
+INTERPRETED = dict(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 SPARSE = dict(attn="sparse", attn_kwargs={"density": 0.3}, dense_below=256)
 
 
@@ -44,7 +46,7 @@ def vllm(tmp_path):
         environment = {**os.environ, **ENVIRONMENT, **(environment or {})}
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
         if done.returncode:
-            raise RuntimeError(done.stdout[-2000:] + done.stderr[-2000:])
+            raise RuntimeError(done.stdout[-3000:] + done.stderr[-3000:])
         return json.loads((tmp_path / "result.json").read_text())
 
     return run
@@ -53,6 +55,7 @@ def vllm(tmp_path):
 def saved(tmp_path, family="llama", **changes):
     model = tiny(family, head_dim=32, **changes)
     model.save_pretrained(tmp_path / "model")
+    model.set_attn_implementation("eager")  # SDPA would leave a soft cap out.
     return tmp_path / "model", model
 
 
@@ -136,13 +139,13 @@ def test_sparse_in_mixed_batches_and_reused_pages(vllm, tmp_path):
 
 def test_our_triton_kernels_beside_vllms_own(vllm, tmp_path):
     """The path that a GPU takes, in Triton's interpreter."""
-    environment = dict(TRITON_INTERPRET="1", VLLMS_TRITON_KERNEL="1")
+    environment = dict(INTERPRETED, VLLMS_TRITON_KERNEL="1")
     worker = check_batches(vllm, tmp_path, environment, options={**SPARSE, "backend": "triton"})[0]["workers"][0]
     assert worker["kernels"] == ["triton"] and worker["impls"][0].endswith("TritonAttentionImpl")
 
 
 def test_the_model_runner_that_gpus_use(vllm, tmp_path):
-    environment = dict(TRITON_INTERPRET="1", VLLM_USE_V2_MODEL_RUNNER="1")
+    environment = dict(INTERPRETED, VLLM_USE_V2_MODEL_RUNNER="1")
     assert check_batches(vllm, tmp_path, environment)[0]["workers"][0]["runner"] == "vllm.v1.worker.cpu.model_runner"
 
 
@@ -173,4 +176,5 @@ def test_two_tensor_parallel_processes(vllm, tmp_path, monkeypatch):
 
 def test_sliding_layers_stay_dense_and_scores_are_capped(vllm, tmp_path):
     config = dict(sliding_window=100, attn_logit_softcapping=5.0, query_pre_attn_scalar=32, initializer_range=0.3)
+    config["layer_types"] = ["full_attention", "sliding_attention"]  # What a last layer skips reaches no answer.
     check_batches(vllm, tmp_path, family="gemma2", config=config)
