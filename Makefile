@@ -12,7 +12,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.vllm
-	PYTHONDONTWRITEBYTECODE= $(VLLM_VENV)/bin/pytest -q tests/in_vllm $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(VLLM_VENV)/bin/pytest -q -n 2 --dist worksteal tests/in_vllm $(ARGS)
 
 quick: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
@@ -29,7 +29,7 @@ $(BIN)/python:
 # vLLM pins its own torch and Transformers. Of its 9 GB, only the modules that the tests import get compiled.
 $(VLLM_VENV)/.vllm: pyproject.toml
 	$(PYTHON) -m venv $(VLLM_VENV)
-	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile -e ".[vllm]" pytest
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile -e ".[vllm]" pytest pytest-xdist
 	touch $@
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/python

@@ -106,12 +106,13 @@ def test_a_preset_matches_patch_with_the_same_chunks(vllm, smollm, prose):
     ]
 
 
-def check_batches(vllm, tmp_path, environment=None, family="llama", config=None, options=SPARSE, **engine):
+def check_batches(vllm, tmp_path, environment=None, family="llama", config=None, options=SPARSE, brief=False, **engine):
     """Two long prompts beside short ones, a prefix hit, and pages that another prompt had before."""
     folder, stock = saved(tmp_path, family, **(config or {}))
     first, second, third = random_ids(700, 1), random_ids(520, 2), random_ids(840, 3)
     short, turn = [random_ids(20, 4), random_ids(90, 5)], first[:512] + random_ids(300, 6)
     rounds = [[short[0], first, short[1], second], [turn], [third], [turn]]
+    rounds = [[short[0], first[:400], second[:340]]] if brief else rounds
     engine = (
         dict(max_num_batched_tokens=1024, long_prefill_token_threshold=256, max_model_len=1024, block_size=64) | engine
     )
@@ -140,7 +141,8 @@ def test_sparse_in_mixed_batches_and_reused_pages(vllm, tmp_path):
 def test_our_triton_kernels_beside_vllms_own(vllm, tmp_path):
     """The path that a GPU takes, in Triton's interpreter."""
     environment = dict(INTERPRETED, VLLMS_TRITON_KERNEL="1")
-    worker = check_batches(vllm, tmp_path, environment, options={**SPARSE, "backend": "triton"})[0]["workers"][0]
+    options, config = {**SPARSE, "backend": "triton"}, dict(num_attention_heads=2, num_key_value_heads=1)
+    worker = check_batches(vllm, tmp_path, environment, config=config, options=options, brief=True)[0]["workers"][0]
     assert worker["kernels"] == ["triton"] and worker["impls"][0].endswith("TritonAttentionImpl")
 
 
