@@ -130,7 +130,21 @@ def test_a_seed_repeats_a_sample(server):
         reply = server.client.completions.create(model="m", prompt="a", temperature=1, top_p=0.95, n=2, **options)
         return [x.text for x in reply.choices]
 
-    assert sample(seed=1) == sample(seed=1) != sample(seed=5) and len({*sample(seed=1), *sample(), *sample()}) == 6
+    assert sample(seed=1) == sample(seed=1) and len({*sample(seed=1), *sample(seed=2), *sample(), *sample()}) == 8
+
+
+def test_fields_that_ask_for_nothing_are_accepted(server):
+    idle = dict(tool_choice="auto", parallel_tool_calls=False, tools=[], logprobs=False, user="a", max_tokens=1)
+    assert server.client.chat.completions.create(messages=[user("a")], **idle, **GREEDY).usage.completion_tokens == 1
+    assert "at most 64 items" in server.raw({"model": "m", "prompt": ["a"] * 65})[1]["error"]["message"]
+
+
+def test_interrupting_the_server_during_a_stream_is_quiet(tiny_folder):
+    with serving(tiny_folder, *ON_CPU) as server:
+        stream = server.client.completions.create(prompt="a", max_tokens=16000, n=64, stream=True, **GREEDY)
+        assert next(stream).choices
+    stream.close()
+    assert server.process.returncode == 130 and not any("Traceback" in line for line in server.lines)
 
 
 def test_special_tokens_in_messages_stay_text(server):

@@ -9,6 +9,8 @@ import pytest
 import torch
 from support import byte_tokenizer, prompt, tiny, watch_tokens
 from tiny_types import tiny_type
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 import minference_like as ml
 from minference_like.harness.benchmarks.fake_card import LiveBytes
@@ -334,3 +336,32 @@ def test_text_comes_in_whole_characters_and_ends_before_a_stop_string(stops, kep
         pieces += [] if reply.stopped else [reply.add(token)]
     assert "".join(pieces) + reply.finish() == kept and reply.stopped == (len(kept) < 10)
     assert pieces[0] == "d"
+
+
+def test_a_special_token_can_be_a_stop_string():
+    tokenizer = byte_tokenizer()
+    reply = ReplyText(tokenizer, ("<|im_start|>", "bc"))
+    assert [reply.add(token) for token in tokenizer("ab<|im_start|>")["input_ids"]] == ["a", "", "b"]
+    assert reply.stopped and not reply.finish()
+
+
+@pytest.mark.parametrize("before, after", [("Hi 😀😀\n", "\nabc"), ("Hi 龘龘龘", "龘龘a")])
+def test_a_reply_continues_a_prompt_whose_last_tokens_begin_inside_a_character(before, after):
+    core = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+    core.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    reply = ReplyText(PreTrainedTokenizerFast(tokenizer_object=core), before=list(before.encode())[-8:])
+    assert "".join(map(reply.add, after.encode())) + reply.finish() == after
+
+
+def test_limits_that_limit_nothing_leave_a_model_greedy():
+    served, ids = Served(), text(30, 1)
+    assert served.run(ids, 12, sampling=Sampling(top_p=1, top_k=0, min_p=0)) == served.expected(ids, 12)
+    served.model.generation_config.temperature = 0.0
+    assert served.run(ids, 12, sampling=Sampling(top_p=0.9)) == served.expected(ids, 12)
+
+
+def test_a_context_beyond_the_window():
+    with pytest.warns(ml.MinferenceWarning, match="beyond the model's window of 128 tokens"):
+        Served(tiny("llama", max_position_embeddings=128))
+    with pytest.raises(ml.OptionError, match="has positions for"):
+        Served(tiny_type("gpt2"), watched=False, max_context=10**5)

@@ -52,6 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise OptionError("serve runs in one process. Use --device-map auto, or our back end in vLLM.")
     if a.max_queue < 0:
         raise OptionError("--max-queue cannot be negative. With 0, a request is refused while another runs.")
+    if a.cache_size == "0":
+        raise OptionError("--cache-size cannot be 0. To keep no earlier request, use --reuse never.")
     context = None if a.max_context is None else parse_tokens(a.max_context)
     cache_size, request_size = (
         None if a.cache_size is None else parse_bytes(a.cache_size),

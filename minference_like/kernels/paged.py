@@ -57,7 +57,7 @@ class PagedPiece(Piece):
         pages, skip = self.table[:, self.start // self.page : cdiv(self.stop, self.page)], self.start % self.page
 
         def gathered(pool: Tensor) -> Tensor:
-            found = pool.transpose(0, 1).index_select(1, pages.flatten())
+            found = pool.transpose(0, 1)[:, pages.flatten()]  # index_select would first copy the whole pool.
             return found.unflatten(1, pages.shape).flatten(2, 3).transpose(0, 1)[:, :, skip : skip + self.length]
 
         return self.each(lambda x: gathered(plain(x)))

@@ -102,7 +102,11 @@ class Engine:
                 f"At most {fitting:,} tokens fit beside the weights. Lower --max-context, raise --max-memory, or use "
                 "--kv int8 (lossy). minference-like plan shows what takes the memory."
             )
-        self._idle, self.max_context = idle, max_context or min(fitting, context_window(patch.spec.config) or END)
+        if (window := context_window(patch.spec.config) or END) < (max_context or 0):
+            if patch.spec.rotary is None and not any(layer.recurrent for layer in patch.spec.layers):
+                raise OptionError(f"The model has positions for {window:,} tokens. Lower --max-context.")
+            warn(f"--max-context is beyond the model's window of {window:,} tokens, past which answers get worse.")
+        self._idle, self.max_context = idle, max_context or min(fitting, window)
         self.vocabulary = model.get_input_embeddings().weight.shape[0]
         if reuse not in REUSE:
             raise OptionError(f"reuse={reuse!r} is unknown. Choose from {', '.join(REUSE)}.")

@@ -80,3 +80,5 @@ class Gate:
             await (self._admit if scope["method"] == "POST" else self.app)(scope, receive, send)
         except ApiError as error:
             await error.response()(scope, receive, send)
+        except asyncio.CancelledError:
+            pass  # The server is shutting down, and would print a traceback for each open request.

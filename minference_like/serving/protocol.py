@@ -9,10 +9,11 @@ from starlette.responses import Response
 from .sampling import Sampling
 
 _MOST_CHOICES = 64
+_SEED_STEP = 2654435761  # Between a request's choices. With 1, neighbouring seeds would share them.
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 # Fields that clients send, with the one value at which they ask for nothing.
 _NEUTRAL = dict(
-    logprobs=False, top_logprobs=0, echo=False, best_of=1, suffix="", store=False, tool_choice="none",
+    logprobs=False, top_logprobs=0, echo=False, best_of=1, suffix="", store=False, include_obfuscation=False,
     response_format={"type": "text"}, modalities=["text"], service_tier="auto", tools=[], tool_calls=[], annotations=[],
 )  # fmt: skip
 _Stop = Annotated[str, Field(min_length=1, max_length=1000)]
@@ -37,8 +38,8 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
 
 
 def invalid(errors: list[Any]) -> ApiError:
-    """From pydantic's errors. Of a union's, the deepest says the most."""
-    error = max(errors, key=lambda each: len(each["loc"]))
+    """From pydantic's errors. Of a union's, one about a length says the most, and else the deepest."""
+    error = max(errors, key=lambda each: (each["type"].endswith(("too_long", "too_short")), len(each["loc"])))
     if error["type"] == "json_invalid" or not error["loc"][1:]:
         return ApiError(400, "The body is not a JSON object. Send one, with Content-Type: application/json.")
     param = ".".join(str(x)[:60] for x in error["loc"][1:] if x != "str" and not set(str(x)) & set("[-"))
@@ -54,6 +55,8 @@ class _Object(BaseModel):
     @classmethod
     def _without_empty_fields(cls, given: Any) -> Any:
         def is_neutral(name: str, value: Any) -> bool:
+            if name == "parallel_tool_calls" or (name == "tool_choice" and value in ("none", "auto")):
+                return True  # There are no tools to call.
             return value is None or (type(value) is type(_NEUTRAL.get(name)) and value == _NEUTRAL[name])
 
         return {name: x for name, x in given.items() if not is_neutral(name, x)} if isinstance(given, dict) else given
@@ -119,7 +122,7 @@ class Request(_Object):
             **{name: getattr(self, name) for name in names},
             top_k=self.top_k and max(self.top_k, 0),
             logit_bias={int(key): bias for key, bias in self.logit_bias.items()},
-            seed=None if self.seed is None else self.seed + choice,
+            seed=None if self.seed is None else self.seed + choice * _SEED_STEP,
         )
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _COLDEST = 1e-5  # Dividing logits by less could overflow, and the choice is greedy all the same.
+_OFF = {"top_p": 1, "top_k": 0, "min_p": 0}
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,11 @@ class Sampling:
     seed: int | None = None
 
     def options(self, config: Any, prompt_tokens: int) -> dict[str, Any]:
-        limits = {name: x for name in ("top_p", "top_k", "min_p") if (x := getattr(self, name)) is not None}
-        samples = bool(config.do_sample or limits) if self.temperature is None else self.temperature >= _COLDEST
+        limits = {name: x for name in _OFF if (x := getattr(self, name)) is not None}
+        narrows = any(x != _OFF[name] for name, x in limits.items())
+        temperature = config.temperature if self.temperature is None else self.temperature
+        is_asked = self.temperature is not None or narrows or bool(config.do_sample)
+        samples = is_asked and (temperature is None or temperature >= _COLDEST)
         options: dict[str, Any] = {"do_sample": samples}
         if samples:  # Unless it is told otherwise, `generate` keeps only the best 50 tokens.
             options |= {"top_k": config.top_k or 0, **limits}

@@ -13,7 +13,10 @@ class ReplyText:
 
     def __init__(self, tokenizer: Any, stops: Sequence[str] = (), before: Sequence[int] = ()) -> None:
         self._tokenizer, self._stops = tokenizer, stops
-        self._ids, self._done = list(before), len(before)  # The first `_done` ids are context, whose text is out.
+        self._ids = list(before)
+        while self._decoded(self._ids).startswith("\ufffd"):  # Half a character would spoil all bytes that follow it.
+            del self._ids[0]
+        self._done = len(self._ids)  # So many ids are context, whose text is out.
         self._held = ""
         self.stopped = False
 
@@ -40,6 +43,9 @@ class ReplyText:
 
     def add(self, token: int) -> str:
         """The text that this token settles."""
+        if self._stops and not self._decoded([token]) and self._tokenizer.decode([token]) in self._stops:
+            text, self.stopped = self.finish(), True  # It is a special token, whose name the text would not show.
+            return text
         self._ids.append(token)
         return self._release(self._new_text(False), False)
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 
@@ -14,7 +15,8 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.attention import selector
 
 import minference_like as ml
-from minference_like.serving.vllm import check_version
+from minference_like.harness.benchmarks.fake_card import LiveBytes
+from minference_like.serving.vllm import check_version, memory
 
 pytestmark = pytest.mark.cpu
 load_general_plugins()
@@ -75,7 +77,8 @@ def test_bad_options(options, words):
         (dict(needs={"use_mla": True}), "MLA not supported"),
         (dict(needs={"attn_type": "encoder"}), "encoder not supported"),
         (dict(alibi=[0.5] * 4), "has ALiBi"),
-        (dict(dual_chunk_attention_config={}), "has dual_chunk_attention_config"),
+        (dict(layer_idx=0, dual_chunk_attention_config={}), "has Dual Chunk Attention"),
+        (dict(chunk_lookback=1), "has chunk_lookback"),
     ],
 )
 def test_attention_that_it_lacks(arguments, words):
@@ -94,3 +97,22 @@ def test_another_version(monkeypatch, version):
     monkeypatch.setattr(vllm, "__version__", version)
     with pytest.raises(ImportError, match=f"tested with vLLM 0.33, and this is {version}"):
         check_version()
+
+
+@pytest.mark.parametrize("windows, multiple", [([None] * 4, 1), ([None, 9, 9, 9], 1), ([None, None, None, 9], 3)])
+def test_the_outlines_are_claimed_until_the_cache_is_made(windows, multiple):
+    layers = {
+        index: SimpleNamespace(get_kv_cache_spec=None, sliding_window=x, impl=SimpleNamespace(selects=x is None))
+        for index, x in enumerate(windows)
+    }
+    config = SimpleNamespace(
+        compilation_config=SimpleNamespace(static_forward_context=layers),
+        model_config=SimpleNamespace(max_model_len=4096),
+    )
+    query = torch.empty(256, 4, 128)
+    with LiveBytes() as live:
+        for _ in layers:
+            memory.claim(config, query, 2, 10**8)
+    assert live.peak["cpu"] > live.now["cpu"] == pytest.approx(0.024 * multiple * 10**8, rel=0.01)
+    memory.release()
+    assert live.now["cpu"] == 0

@@ -16,7 +16,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, MultipleO
 from ...errors import UnsupportedModelError, warn  # noqa: E402
 from ...kernels.engine import Engine  # noqa: E402
 from ...kernels.masks import BLOCK  # noqa: E402
-from ...patterns.pages import outline_share, working_bytes  # noqa: E402
+from . import memory  # noqa: E402
 from .batches import Builder, Split  # noqa: E402
 from .dense import dense_backend  # noqa: E402
 from .options import options_of  # noqa: E402
@@ -30,6 +30,11 @@ class Impl(AttentionImpl):
         self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, alibi_slopes: list[float] | None,
         sliding_window: int | None, kv_cache_dtype: str, logits_soft_cap: float | None, *rest: Any, **extras: Any,
     ) -> None:  # fmt: skip
+        if extras.get("dual_chunk_attention_config") is not None:
+            raise UnsupportedModelError(
+                "This model has Dual Chunk Attention, which minference_like's back end for vLLM lacks. Use "
+                "minference-like serve, which has it."
+            )
         if unknown := [name for name, x in {"ALiBi": alibi_slopes, **extras}.items() if x is not None]:
             raise UnsupportedModelError(
                 f"This model's attention has {unknown[0]}, which minference_like's back end for vLLM lacks. Choose "
@@ -69,21 +74,12 @@ class Impl(AttentionImpl):
             self._check_layout(cache)
         self.dense.do_kv_cache_update(layer, key, value, cache, slots)
 
-    def _claim_memory(self, query: Tensor) -> None:
-        """vLLM gives its cache what is left by the peak of a run without one. So that run must take what we will."""
-        config, card = self.config, query.device
-        cache = torch.cuda.mem_get_info(card)[1] * config.cache_config.gpu_memory_utilization
-        outlines = outline_share(self.head_size) * max(0, cache - torch.cuda.memory_allocated(card))
-        sizes = self.num_heads, self.num_kv_heads, self.head_size, query.element_size()
-        working = working_bytes(len(query), config.model_config.max_model_len, *sizes)
-        query.new_empty(round(outlines) + working, dtype=torch.uint8)
-
     def forward(
         self, layer: Any, query: Tensor, key: Any, value: Any, cache: Tensor, batch: Any, output: Tensor,
         output_scale: None = None, output_block_scale: None = None,
     ) -> Tensor:  # fmt: skip
         if self.selects and batch is None and query.is_cuda and not cache.numel():
-            self._claim_memory(query)
+            memory.claim(self.config, query, self.num_kv_heads, memory.free_for_cache(self.config, query.device))
         if not isinstance(batch, Split):
             return self.dense.forward(layer, query, key, value, cache, batch, output)
         if not self.selects:

@@ -9,6 +9,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from ...patterns.pages import PagedPrefill, PromptChunk
+from . import memory
 from .dense import dense_backend
 from .options import options_of
 from .runners import BATCH, Batch
@@ -57,6 +58,7 @@ class Builder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.dense = dense_backend().get_builder_cls()(kv_cache_spec, layer_names, vllm_config, device)
+        memory.release()
         self.options = options_of(vllm_config)
         self.prefill: PagedPrefill | None = None
         self.memos: dict[str, dict[str, Any]] = {}  # By request.
@@ -100,8 +102,9 @@ class Builder(AttentionMetadataBuilder):
             if self.prefill is None:
                 cache = self.vllm_config.compilation_config.static_forward_context[self.layer_names[0]].kv_cache
                 self.prefill = PagedPrefill(pattern, len(cache), cache.shape[2], self.device)
-            # A connector fills pages from elsewhere when a request begins, and when it resumes after a preemption.
-            trusted = self.vllm_config.kv_transfer_config is None or request in self.memos
+            # When a request begins or resumes, a connector may fill its pages. So may the copy of a block of several.
+            is_split = self.prefill.page != self.vllm_config.cache_config.block_size
+            trusted = request in self.memos or not (is_split or self.vllm_config.kv_transfer_config)
             memos = self.memos.setdefault(request, {})
             chunk = PromptChunk(common.block_table_tensor[row], stop - queries, stop, prompt, memos)
             rows[row] = Row(slice(starts[row], starts[row + 1]), chunk, self.prefill.plan(chunk, trusted))

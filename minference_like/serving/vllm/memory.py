@@ -1,0 +1,42 @@
+"""vLLM gives its cache what the peak of a run without one leaves. So that run must take what we will take later."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...patterns.pages import outline_share, working_bytes
+
+_claimed: list[Tensor] = []
+
+
+def _outlined_per_pool(config: Any) -> float:
+    """A layer keeps outlines for every page of its pool, which other layers may share.
+
+    vLLM makes about as many pools as there are layers of the rarest kind with a cache of their own.
+    """
+    layers = [x for x in config.compilation_config.static_forward_context.values() if hasattr(x, "get_kv_cache_spec")]
+    owners = [x for x in layers if getattr(x, "kv_sharing_target_layer_name", None) is None]
+    kinds = Counter((type(x), getattr(x, "sliding_window", None)) for x in owners)
+    return sum(getattr(getattr(x, "impl", None), "selects", False) for x in layers) / min(kinds.values())
+
+
+def free_for_cache(config: Any, device: torch.device) -> float:
+    allowed = torch.cuda.mem_get_info(device)[1] * config.cache_config.gpu_memory_utilization
+    return max(0.0, allowed - torch.cuda.memory_allocated(device))
+
+
+def claim(config: Any, query: Tensor, kv_heads: int, cache_bytes: float) -> None:
+    """The outlines stay through the whole run, as the real ones will. The working memory is freed at once."""
+    queries, heads, width = query.shape
+    if not _claimed:
+        outlines = outline_share(width) * _outlined_per_pool(config) * cache_bytes
+        _claimed.append(query.new_empty(round(outlines), dtype=torch.uint8))
+    working = working_bytes(queries, config.model_config.max_model_len, heads, kv_heads, width, query.element_size())
+    query.new_empty(working, dtype=torch.uint8)
+
+
+def release() -> None:
+    """After that run, and before the cache is made."""
+    _claimed.clear()
