@@ -62,6 +62,7 @@ def test_an_exact_cache_loses_nothing_and_the_model_is_left_as_it_was(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_on_a_real_model_int8_loses_little_and_a_cache_of_nine_tokens_much(smollm):
     model, tokenizer = ml.load(smollm)
     result = ml.check(model, tokenizer, PROSE[:1500], [{"kv": "int8"}, NINE], progress=False)

@@ -11,6 +11,7 @@ from support import ROOT, needs_triton
 from minference_like.kernels.tiles import SHARED_BYTES
 
 LIMITS = {**SHARED_BYTES, "sm_100": 227 * 1024, "sm_120": 99 * 1024}
+TWICE = ("sm_80", "sm_90")  # CI compiles for these with the oldest Triton too.
 WITHOUT_PRODUCTS = ("sample", "normalise", "rank", "choose", "write-fp8", "merge", "vote", "gather", "gather-int4")
 
 
@@ -51,7 +52,7 @@ def check_hopper(kernels):
 
 
 @needs_triton
-@pytest.mark.parametrize("arch", LIMITS)
+@pytest.mark.parametrize("arch", [pytest.param(x, marks=[pytest.mark.once] * (x not in TWICE)) for x in LIMITS])
 @pytest.mark.slow
 def test_kernels_fit_use_tensor_cores_and_do_not_spill(arch):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -178,6 +178,7 @@ def test_modelled_decoding_moves_the_right_way():
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_verified_decoding_on_a_real_model_reads_five_times_less_from_the_host(smollm):
     model, tokenizer = ml.load(smollm)
     ids, results = torch.tensor([chat.encode(tokenizer, samples.prose())[:2100]]).to(model.device), []

@@ -39,6 +39,7 @@ def test_a_task_that_cannot_see_the_cache_gets_one_warning(tiny_folder):
     model.loglikelihood(requests("loglikelihood", PAIRS))
 
 
+@pytest.mark.once
 def test_a_ruler_task_gives_the_stock_answers_and_sees_a_lossy_cache(smollm, tmp_path, monkeypatch):
     tokenizer = AutoTokenizer.from_pretrained(smollm)  # RULER loops for ever if its example exceeds 500 tokens.
     tokenizer.save_pretrained(folder := tmp_path / "model")

@@ -25,6 +25,7 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 @pytest.mark.slow
+@pytest.mark.once
 def test_notebook_runs_and_draws(path, smollm, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbclient.NotebookClient(nbformat.read(path, 4), timeout=600).execute(cwd=tmp_path)

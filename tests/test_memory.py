@@ -46,6 +46,7 @@ def test_a_sliding_window_bounds_the_cache():
 
 @needs_fake_card
 @pytest.mark.slow
+@pytest.mark.once
 def test_glm_at_160k_needs_little_beside_weights_and_cache():
     config = preset_config("glm-4-9b-1m")
     ours = measure(config, 160_000, {"max_memory": LARGE})
@@ -94,6 +95,7 @@ GEMMA_4_31B = dict(
     ids=["gemma-4-e2b", "gemma-4-31b", "qwen3.5-9b"],
 )
 @pytest.mark.slow
+@pytest.mark.once
 def test_the_plan_matches_for_full_size_models_whose_layers_differ(model_type, sizes, tokens):
     """The prompts are short because PyTorch's delta rule loops over every 64 tokens, on fake tensors too."""
     config = AutoConfig.for_model(model_type, **sizes)

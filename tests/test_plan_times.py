@@ -45,6 +45,7 @@ def test_a_mac_has_no_host_to_spill_to():
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_smaller_weights_and_shared_layers_are_faster_and_a_pipeline_is_not():
     def plan(gpu="4090", **options):
         return ml.plan("llama-3-8b-1m", "16K", gpu=gpu, **options)

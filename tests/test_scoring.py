@@ -25,6 +25,7 @@ def test_edge_cases(case):
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the published predictions are absent")
 @pytest.mark.slow
+@pytest.mark.once
 def test_published_scores(capsys):
     expected = {
         str(PUBLISHED / "predictions" / name): x

@@ -34,6 +34,7 @@ def test_gpu_script_in_its_small_mode(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_long_prompt_script_keeps_the_stock_run(tmp_path, tiny_folder):
     for presets in ([], ["fast"]):
         script(
@@ -45,6 +46,7 @@ def test_long_prompt_script_keeps_the_stock_run(tmp_path, tiny_folder):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_speed_script_names_back_ends_and_separates_the_phases(tmp_path, tiny_folder):
     script(
         "speed.py",
@@ -70,6 +72,7 @@ def test_speed_script_names_back_ends_and_separates_the_phases(tmp_path, tiny_fo
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_decoding_script(tmp_path, tiny_folder):
     for measure in ("quality", "drafts", "speed"):
         script(

@@ -62,6 +62,7 @@ def server(tiny_folder):
         yield running
 
 
+@pytest.mark.once
 def test_a_real_models_chat_equals_stocks_and_reuses_the_document(smollm):
     stock = Stock(smollm)
     document = "The harbour of Velm opened in 1871. Its lighthouse is painted green. " * 12
@@ -139,6 +140,7 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
     assert "at most 64 items" in server.raw({"model": "m", "prompt": ["a"] * 65})[1]["error"]["message"]
 
 
+@pytest.mark.once
 def test_interrupting_the_server_during_a_stream_is_quiet(tiny_folder):
     with serving(tiny_folder, *ON_CPU) as server:
         stream = server.client.completions.create(prompt="a", max_tokens=16000, n=64, stream=True, **GREEDY)
@@ -235,6 +237,7 @@ def test_a_full_queue_answers_429_and_empties_when_clients_leave(server, stock):
     assert reply.choices[0].text == stock.complete("b", 16)
 
 
+@pytest.mark.once
 def test_sixteen_clients_get_right_answers_in_flat_memory(tiny_folder, stock):
     """Each round brings new documents of 0.5 MB of cache a request, so that a leak would be 100 MB in all."""
     with serving(tiny_folder, *ON_CPU, "--cache-size", "4MiB") as server:

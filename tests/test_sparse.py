@@ -219,6 +219,7 @@ def test_short_contexts_run_dense():
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_real_model_stays_close_to_dense(smollm):
     """At 3K tokens, to be quick. eval/quality.py measures 8K."""
     model, tokenizer = load_stock(smollm, dtype=torch.float32)
@@ -228,6 +229,7 @@ def test_a_real_model_stays_close_to_dense(smollm):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 class TestGranite:
     @pytest.fixture
     def loaded(self, granite):
