@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, tiny
+from support import ROOT, prompt, tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import minference_like as ml
@@ -60,7 +60,7 @@ def saved(tmp_path, family="llama", **changes):
 
 
 def random_ids(count, seed):
-    return torch.randint(1, 128, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+    return prompt(count, seed=seed)[0].tolist()
 
 
 def error(reply, model, ids, **options):

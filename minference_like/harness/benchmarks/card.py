@@ -83,11 +83,10 @@ class Card:
         for name in PRESETS:
             pattern, context = Sparse(name), Context(q, Source([Piece(k, v)]), offset, 0.1, kernels)
             prefill = PagedPrefill(pattern, len(pools[0]), 64, self.device)
-            ways: list[Callable[[], object]] = [functools.partial(attend, pattern, context, Tally())]
             prefill.attend("layer", chunk, prefill.plan(chunk), q, *pools, 0.1, kernels)  # It makes the outlines.
-            ways.append(functools.partial(prefill.attend, "layer", chunk, prefill.plan(chunk), q, *pools, 0.1, kernels))
-            ways[0]()
-            tensor, paged = (devices.seconds(way, self.device) for way in ways)
+            on_pages = functools.partial(prefill.attend, "layer", chunk, prefill.plan(chunk), q, *pools, 0.1, kernels)
+            tensor = devices.seconds(functools.partial(attend, pattern, context, Tally()), self.device)
+            paged = devices.seconds(on_pages, self.device)
             yield {"name": name, "tokens": tokens, "seconds": paged, "over_one_tensor": paged / tensor}
 
     def peers(self) -> Iterator[Record]:

@@ -55,8 +55,7 @@ class Impl(AttentionImpl):
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         self.dense.process_weights_after_loading(act_dtype)
-        layers = self.config.compilation_config.static_forward_context.values()
-        if self._is_sparse and not any(getattr(getattr(x, "impl", None), "selects", False) for x in layers):
+        if self._is_sparse and not memory.selecting_layers(self.config):
             warn("Every layer has a sliding window, and in vLLM such layers stay dense. Leave attn='sparse' out.")
 
     def _check_layout(self, cache: Tensor) -> None:

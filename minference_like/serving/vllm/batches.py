@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
+from ...kernels import devices
 from ...patterns.pages import PagedPrefill, PromptChunk
 from . import memory
 from .dense import dense_backend
@@ -36,18 +37,18 @@ def _only(common: Any, rows: list[int]) -> tuple[Any, Tensor]:
     starts, device = common.query_start_loc_cpu.tolist(), common.seq_lens.device
     spans = [range(starts[row], starts[row + 1]) for row in rows]
     own_starts = torch.tensor([0, *itertools.accumulate(map(len, spans))], dtype=torch.int32, device="cpu")
-    tokens = torch.tensor([*itertools.chain(*spans)], device=device)
+    tokens, index = devices.send([*itertools.chain(*spans)], device), devices.send(rows, device)
     lengths = common.seq_lens_cpu_upper_bound[rows]
     return type(common)(
         query_start_loc=own_starts.to(device),
         query_start_loc_cpu=own_starts,
-        seq_lens=common.seq_lens[rows],
+        seq_lens=common.seq_lens[index],
         seq_lens_cpu_upper_bound=lengths,
         num_reqs=len(rows),
         num_actual_tokens=len(tokens),
         max_query_len=max(map(len, spans)),
         max_seq_len=int(lengths.max()),
-        block_table_tensor=common.block_table_tensor[rows],
+        block_table_tensor=common.block_table_tensor[index],
         slot_mapping=common.slot_mapping[tokens],
     ), tokens
 

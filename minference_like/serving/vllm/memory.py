@@ -11,6 +11,12 @@ from ...patterns.pages import outline_share, working_bytes
 _claimed: list[Tensor] = []
 
 
+def selecting_layers(config: Any) -> int:
+    """How many layers of this process run the selector."""
+    layers = config.compilation_config.static_forward_context.values()
+    return sum(getattr(getattr(x, "impl", None), "selects", False) for x in layers)
+
+
 def _outlined_per_pool(config: Any) -> float:
     """A layer keeps outlines for every page of its pool, which other layers may share.
 
@@ -19,7 +25,7 @@ def _outlined_per_pool(config: Any) -> float:
     layers = [x for x in config.compilation_config.static_forward_context.values() if hasattr(x, "get_kv_cache_spec")]
     owners = [x for x in layers if getattr(x, "kv_sharing_target_layer_name", None) is None]
     kinds = Counter((type(x), getattr(x, "sliding_window", None)) for x in owners)
-    return sum(getattr(getattr(x, "impl", None), "selects", False) for x in layers) / min(kinds.values())
+    return selecting_layers(config) / min(kinds.values())
 
 
 def free_for_cache(config: Any, device: torch.device) -> float:
