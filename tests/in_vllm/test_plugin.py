@@ -10,7 +10,7 @@ os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 import pytest
 import torch
 import vllm
-from vllm.config import AttentionConfig, VllmConfig, set_current_vllm_config
+from vllm.config import AttentionConfig, SpeculativeConfig, VllmConfig, set_current_vllm_config
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention import selector
 
@@ -22,12 +22,14 @@ pytestmark = pytest.mark.cpu
 load_general_plugins()
 
 
-def configured(options=None, backend="CUSTOM"):
+def configured(options=None, backend="CUSTOM", speculative=None, **parallel):
     selector._cached_get_attn_backend.cache_clear()
     additional = {} if options is None else {"minference_like": options}
-    return set_current_vllm_config(
-        VllmConfig(attention_config=AttentionConfig(backend=backend), additional_config=additional)
-    )
+    config = VllmConfig(attention_config=AttentionConfig(backend=backend), additional_config=additional)
+    config.speculative_config = speculative  # Set afterwards, because vLLM turns some of these off on a CPU.
+    for name, value in parallel.items():
+        setattr(config.parallel_config, name, value)
+    return set_current_vllm_config(config)
 
 
 def layer(cache_dtype="auto", needs=None, alibi=None, **extras):
@@ -84,6 +86,20 @@ def test_bad_options(options, words):
 def test_attention_that_it_lacks(arguments, words):
     with configured(), pytest.raises(ml.MinferenceError, match=words):
         layer(**arguments)
+
+
+@pytest.mark.parametrize(
+    "settings, words",
+    [
+        (dict(speculative=SpeculativeConfig(method="ngram", num_speculative_tokens=2)), "speculative decoding"),
+        (dict(enable_dbo=True), "micro-batches"),
+        (dict(prefill_context_parallel_size=2), "PCP not supported"),
+        (dict(decode_context_parallel_size=2), "DCP not supported"),
+    ],
+)
+def test_engine_settings_that_it_lacks(settings, words):
+    with configured(**settings), pytest.raises(ml.MinferenceError, match=words):
+        layer()
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 64, 2, 64), (9, 64, 2, 128), (9, 2, 16, 128)])
