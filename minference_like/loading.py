@@ -50,6 +50,7 @@ _LOADING = (
     "variant",
     "weights",
 )
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
@@ -163,8 +164,12 @@ def _quantiser(weights: str, config: Any, dtype: Any) -> Any:
 def _check_loading(options: dict[str, Any]) -> None:
     """`from_pretrained` would meet these mistakes only after a download, and report them as something else."""
     dtype, place = options.get("dtype"), options.get("device_map")
-    if isinstance(dtype, str) and dtype != "auto" and not isinstance(getattr(torch, dtype, None), torch.dtype):
-        raise OptionError(f"dtype={dtype!r} is unknown. Choose from 'float32', 'float16', 'bfloat16' and 'auto'.")
+    kind = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if isinstance(dtype, str | torch.dtype) and dtype != "auto" and kind not in _DTYPES:
+        raise OptionError(
+            f"dtype={dtype!r} is unknown as the type of a model. Choose from 'float32', 'float16', 'bfloat16' and "
+            "'auto'. To quantise, pass weights= or --weights."
+        )
     if isinstance(place, str) and place not in _MAPS:
         try:
             torch.empty(0, device=place)

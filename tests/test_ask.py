@@ -28,6 +28,8 @@ def write_pdf(path, *pages):
 
 def test_pdfs(tmp_path):
     assert read_sources([write_pdf(tmp_path / "a", "first one", "second")]) == "first one\n\nsecond"
+    (tmp_path / "b").write_bytes(b"\n" + (tmp_path / "a").read_bytes())
+    assert read_sources([str(tmp_path / "b")]) == "first one\n\nsecond"
     with pytest.warns(ml.MinferenceWarning, match="no text on page 2"):
         assert read_sources([write_pdf(tmp_path / "a", "first", "")]) == "first"
     with pytest.raises(ml.InputError, match="OCR"):
@@ -90,6 +92,7 @@ def test_a_chat_with_a_system_message_equals_the_stock_model(ask, tiny_folder):
     "flags, message",
     [
         (["--cache-size", "1GiB"], "--cache-dir"),
+        (["--dtype", "int8"], "--weights"),
         (["--system", " "], "--system is empty"),
         (["--file", "-", "--file", "-"], "only once"),
         (["--dtype", "half-ish"], "'bfloat16'"),

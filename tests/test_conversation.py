@@ -104,6 +104,39 @@ def test_a_saved_document_is_found_by_its_text_model_and_options(tmp_path):
         assert (read(**other).was_loaded, read(**other).was_loaded) == (False, True)
 
 
+def test_another_config_or_tokenisation_is_read_anew(tmp_path):
+    def was_there(tokenizer=None, **config):
+        model = ml.patch(tiny("gpt_neox", vocab_size=264, **config))
+        return ml.DocumentCache(tmp_path).read(model, tokenizer or byte_tokenizer(), TEXT).was_loaded
+
+    assert [was_there(), was_there(use_parallel_residual=False), was_there(hidden_dropout=0.3)] == [False, False, True]
+    (unused := byte_tokenizer()).add_tokens(["Biscuit"])
+    (used := byte_tokenizer()).add_tokens([TEXT[:7]])
+    assert was_there(unused)
+    with pytest.warns(ml.MinferenceWarning, match="differs in its tokenizer"):
+        assert not was_there(used)
+
+
+def test_a_lower_limit_holds_when_nothing_new_is_read(tmp_path):
+    model, tokenizer = ml.patch(stock_model()), byte_tokenizer()
+    size = max(ml.DocumentCache(tmp_path).read(model, tokenizer, TEXT + letter).file_bytes for letter in "ab")
+    with pytest.warns(ml.MinferenceWarning, match="Nothing was removed"):
+        ml.DocumentCache(tmp_path, "1KB").read(model, tokenizer, TEXT + "a")
+    assert len(list(tmp_path.glob("*.doc"))) == 2
+    assert ml.DocumentCache(tmp_path, size).read(model, tokenizer, TEXT + "a").was_loaded
+    assert len(list(tmp_path.glob("*.doc"))) == 1
+    pytest.raises(ml.InputError, ml.DocumentCache, "").match("is empty")
+
+
+@pytest.mark.parametrize(
+    "entry, message", [({"role": "system", "content": "Be brief."}, "role 'system'"), ("Hello", r"history\[0\]")]
+)
+def test_a_history_that_cannot_be_sent_is_refused(entry, message):
+    conversation = ml.Document(ml.patch(stock_model()), byte_tokenizer(), TEXT).chat()
+    conversation.history.append(entry)
+    pytest.raises(ml.InputError, conversation.send, "Why?").match(message)
+
+
 def test_the_least_recently_used_document_goes_and_other_files_stay(tmp_path):
     model, tokenizer = ml.patch(stock_model()), byte_tokenizer()
     size = 5 * ml.Document(model, tokenizer, TEXT + "a").file_bytes // 2

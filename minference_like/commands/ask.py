@@ -133,7 +133,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     for words in filter(None, (*a.questions, a.system)):
         chat.check_text(words)
-    cache = None if a.cache_dir is None else DocumentCache(a.cache_dir, *filter(None, [a.cache_size]))
+    cache = None if a.cache_dir is None else DocumentCache(a.cache_dir, *[a.cache_size] * (a.cache_size is not None))
     model, tokenizer = load(a.model, **flags.load_options(a))
     follows = a.tensor_parallel and torch.distributed.get_rank()
     with contextlib.redirect_stdout(io.StringIO()) if follows else contextlib.nullcontext():

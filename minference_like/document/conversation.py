@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import chat
 from ..caches.forks import fork
+from ..errors import InputError
 
 if TYPE_CHECKING:
     from .reading import Document, Reply
@@ -39,6 +40,16 @@ class Chat:
         sequels = ([{"role": "assistant", "content": x}, {"role": "user", "content": "A"}] for x in _ANY_REPLIES)
         return chat.shared_start([ids[:-1], *(self._ids(messages + sequel) for sequel in sequels)])
 
+    def _check_history(self) -> None:
+        for index, entry in enumerate(self.history):
+            if not (isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("role", "content"))):
+                raise InputError(f"history[{index}] is {entry!r:.60}. Give a dict with a 'role' and a 'content' text.")
+        if self.history and (role := self.history[0]["role"]) != "user":
+            raise InputError(
+                f"history begins with the role {role!r}, but its first message ends the user's turn that holds the "
+                "document. Begin with a user's message, and give a system message to Document."
+            )
+
     def send(self, message: str, max_new_tokens: int = 256, **options: Any) -> str:
         """The reply, with the options of `Document.ask`. If it fails, the history is as it was."""
         return self.reply(message, max_new_tokens, **options).answer
@@ -48,6 +59,7 @@ class Chat:
         document = self.document
         document._check_question(message, max_new_tokens, options)
         with self._lock:
+            self._check_history()
             messages = [*self.history, {"role": "user", "content": message}]
             ids = self._ids(messages)
             if self._cache is None or ids[:-1][: len(self._cached)] != self._cached:

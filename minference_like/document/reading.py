@@ -22,7 +22,7 @@ from ..patches.adoption import adopt, new_cache
 from ..patches.api import find_patch
 from ..patches.changes import follow_changes
 from ..patches.compat import CACHE
-from ..patches.identity import differences, identity, identity_of_format_1, lossy_reading, storage_of
+from ..patches.identity import differences, encoding_of, identity, identity_of_format_1, lossy_reading, storage_of
 from ..patches.long_text import check_length
 from ..patches.planning import arrange
 from ..patches.positions import fresh_positions
@@ -231,6 +231,7 @@ class Document:
                 "reading": self._reading,
                 "ending": self._turn.ending,
                 "system": self.system,
+                "encoding": self._text and encoding_of(self.tokenizer, self._text),
                 "first_width": state.first_width,
                 "layers": [saving.describe(state.attention[i]) if i in state.attention else None for i in range(count)],
             }
@@ -281,7 +282,11 @@ class Document:
                 model(input_ids=chat.on_device([0], model), use_cache=False)
         self._identity = identity(patch.spec, tokenizer, ids)
         found = self._identity if version > 1 else identity_of_format_1(patch.spec, tokenizer)
-        if differing := differences(facts["identity"], found):
+        self._text = read("text").numpy().tobytes().decode() if "text" in read.names else None
+        differing = differences(facts["identity"], found)
+        if not differing and self._text and "encoding" in facts:
+            differing = ["tokenizer"] * (facts["encoding"] != encoding_of(tokenizer, self._text))
+        if differing:
             raise FormatError(
                 f"{path} was saved with another model ({facts['model'] or 'unnamed'}), which differs in its "
                 f"{' and '.join(differing)}. Load it with that model, or read the text again with this one."
@@ -300,7 +305,6 @@ class Document:
         for index, mixer in state.recurrent.items():
             saving.restore_state(mixer, index, read, self.tokens, places[index])
         state.first_width, self.was_loaded = facts.get("first_width"), True
-        self._text = read("text").numpy().tobytes().decode() if "text" in read.names else None
         self._seal()
 
 

@@ -30,6 +30,8 @@ class DocumentCache:
     """
 
     def __init__(self, folder: str | os.PathLike[str], size: str | int = DEFAULT_SIZE) -> None:
+        if not os.fspath(folder):
+            raise InputError("The name of the folder for documents is empty. Give one, or '.' for the current folder.")
         self.folder, self.size = Path(folder).expanduser(), parse_bytes(size)
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)  # A saved document holds its text.
@@ -55,11 +57,21 @@ class DocumentCache:
                     warn(f"Reading the text again, because its saved copy cannot be used: {error}")
                 else:
                     with contextlib.suppress(OSError):  # It is another user's.
-                        path.touch()
+                        self._keep(path)
                     return document
             document = Document(model, tokenizer, text, system)
             self._save(document, path)
             return document
+
+    def _keep(self, path: Path) -> None:
+        """Mark a document as used. The limit may be lower than when it was saved."""
+        path.touch()
+        if (size := path.stat().st_size) <= self.size:
+            return self._trim(self.size - size, path)
+        warn(
+            f"{path} alone takes {show_bytes(size)}, and its folder may hold {show_bytes(self.size)}. Nothing was "
+            "removed. Raise that limit (--cache-size), or remove the file."
+        )
 
     def _save(self, document: Document, path: Path) -> None:
         """A document that cannot be kept can still be asked."""

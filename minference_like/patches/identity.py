@@ -27,10 +27,15 @@ _FIRST_SETTINGS = (
     "dual_chunk_attention_config",
     "seq_length",
 )
-# Fields of a config that change what a layer computes without changing a weight.
+# Fields of a config that are known to change what a layer computes without changing a weight.
 _SETTINGS = re.compile(
     "norm|_eps|_act$|activation|multiplier|scal(e|ar|ing_factor)|softcap|clip|limit|temperature|rotary|interleave|"
     "no_rope|experts_per|top_?k|n_group|position_embedding_type|use_dynamic_ntk|use_logn"
+)
+# Those that are known not to. Any other may, and counts if it is a switch, a number or a name.
+_HARMLESS = re.compile(
+    "^_|version|dtype|use_cache|_token_(id|index)|vocab_size|^output_|return_dict|dropout|pdrop|init(ializer)?_|loss|"
+    "tie_word|max_position_embeddings|problem_type|chunk_size_feed_forward|flash|implementation|checkpointing"
 )
 
 
@@ -71,7 +76,7 @@ def _weights(module: Any, ids: Tensor, tables: set[nn.Module], adapters: list[An
     if base is None or not hasattr(module, "adapter_layer_names"):
         for x in _own_weights(module):
             is_table = isinstance(module, nn.Embedding) and x.dim() == 2 and type(x.data) is Tensor and not x.is_meta
-            yield x[ids.to(x.device)] if is_table and ids[-1] < len(x) and module in tables else x
+            yield x[ids.to(x.device)] if is_table and module in tables and ids[-1] < len(x) else x
         for child in module.children():
             yield from _weights(child, ids, tables, adapters)
         return
@@ -85,18 +90,43 @@ def _weights(module: Any, ids: Tensor, tables: set[nn.Module], adapters: list[An
         adapters += [[row_sums(tensors), getattr(module, "scaling", {}).get(name)]] * bool(tensors)
 
 
+def active_adapter(model: nn.Module) -> str | None:
+    """A digest of what PEFT's active adapters add to the layers."""
+    adapters: list[Any] = []
+    for _ in _weights(model, torch.zeros(1), set(), adapters):
+        pass
+    return _digest(adapters) if adapters else None
+
+
+def config_fields(config: Any) -> dict[str, Any]:
+    """Those that may change what the layers compute."""
+
+    def counts(name: str, value: Any) -> bool:
+        if _SETTINGS.search(name):
+            return not isinstance(value, dict)
+        return isinstance(value, int | float | str) and not _HARMLESS.search(name)
+
+    fields = config.to_dict()
+    if (fields.get("rope_parameters") or {}).get("rope_type") in ("dynamic", "yarn", "longrope"):
+        fields["rotary_window"] = fields.get("max_position_embeddings")
+    return _as_stored({name: value for name, value in fields.items() if counts(name, value)})
+
+
+def encoding_of(tokenizer: Any, text: str) -> str:
+    """A digest of the text's token ids. An added token or another merge changes them, and no name of a token."""
+    return _digest(chat.encode(tokenizer, text))
+
+
 def identity(spec: ModelSpec, tokenizer: Any, ids: Tensor) -> dict[str, Any]:
     """For a cache of the tokens `ids`."""
     adapters: list[Any] = []
-    fields, used = spec.config.to_dict(), ids.unique()
-    if (fields.get("rope_parameters") or {}).get("rope_type") in ("dynamic", "yarn", "longrope"):
-        fields["rotary_window"] = fields.get("max_position_embeddings")
+    used = ids.unique()
     found = {
         **_structure(spec, tokenizer),
         "weights": row_sums(_weights(spec.decoder, used, set(spec.embedding.modules()), adapters)),
         "active adapter": _digest(adapters) if adapters else None,
         "vocabulary": _digest(tokenizer.convert_ids_to_tokens(used.tolist())),
-        "config": {name: x for name, x in fields.items() if _SETTINGS.search(name) and not isinstance(x, dict)},
+        "config": config_fields(spec.config),
         "chat template": [_digest(getattr(tokenizer, "chat_template", None)), _digest(chat.user_turn(tokenizer))],
     }
     return _as_stored(found)

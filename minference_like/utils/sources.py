@@ -35,7 +35,7 @@ def _text(path: str | Path, encoding: str | None) -> str:
     data = sys.stdin.buffer.read(MOST_BYTES + 1) if path == "-" else read_bytes(path)
     return (
         _pdf_text(data, name)
-        if data.startswith(b"%PDF-") and len(data) <= MOST_BYTES
+        if data[:1024].lstrip().startswith(b"%PDF-") and len(data) <= MOST_BYTES
         else as_text(data, name, encoding)
     )
 
