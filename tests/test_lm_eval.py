@@ -39,6 +39,27 @@ def test_a_task_that_cannot_see_the_cache_gets_one_warning(tiny_folder):
     model.loglikelihood(requests("loglikelihood", PAIRS))
 
 
+@pytest.mark.parametrize(
+    "options, new, why",
+    [
+        ("kv=int4", 1, "decodes no token"),
+        ("kv=snapkv,kv_kwargs.budget=400", 2, "keeps them exactly"),
+        ("attn=sparse", 1, "shorter than dense_below"),
+        ("decode=sparse", 2, "shorter than dense_below"),
+    ],
+)
+def test_generating_may_not_see_an_option_either(tiny_folder, options, new, why):
+    model = PatchedLM.create_from_arg_string(f"pretrained={tiny_folder},{options}")
+    with pytest.warns(ml.MinferenceWarning, match=f"no effect on some_task: .*{why}"):
+        model.generate_until(requests("generate_until", [(PAIRS[0][0], {"max_new_tokens": new})]))
+    model = PatchedLM.create_from_arg_string(f"pretrained={tiny_folder},{options},dense_below=400")
+    model.generate_until(requests("generate_until", [(x, {"max_new_tokens": 2}) for x in ("Short.", "Long. " * 80)]))
+
+
+def test_an_unknown_model_argument_is_named(tiny_folder):
+    pytest.raises(ml.OptionError, PatchedLM, tiny_folder, atn="sparse").match("no model argument atn")
+
+
 @pytest.mark.once
 def test_a_ruler_task_gives_the_stock_answers_and_sees_a_lossy_cache(smollm, tmp_path, monkeypatch):
     tokenizer = AutoTokenizer.from_pretrained(smollm)  # RULER loops for ever if its example exceeds 500 tokens.

@@ -1,9 +1,10 @@
-"""`evaluate` on a task of the user's own, and lm-evaluation-harness."""
+"""`evaluate` on a task of the user's own."""
 
 import json
 
 import pytest
-from support import watch_tokens
+from peft import LoraConfig, get_peft_model
+from support import byte_tokenizer, tiny, watch_tokens
 
 import minference_like as ml
 from minference_like import chat
@@ -25,7 +26,20 @@ RECORDS = [{"context": f"Text {{input}} {i}. " * 9, "input": "Which?", "answer":
         ("contains", "答案是北京和42个", ["北京和42"], 1),
         ("exact", " paris!", "Paris", 1),
         ("exact", "in Paris", "Paris", 0),
+        ("exact", "दिन", "दान", 0),
+        ("exact", "ไม่", "ไม้", 0),
+        ("contains", "คำตอบคือแมว", "แมว", 1),
+        ("contains", "It is written in C.", "C++", 0),
+        ("contains", "It is written in C++.", "c++", 1),
+        ("contains", "rock+roll", "rock", 1),
+        ("exact", "A-", "A+", 0),
+        ("exact", ">5", ["<5", "$5", 5], 0),
+        ("contains", "\N{MINUS SIGN}5 or .5", 5, 0),
+        ("contains", "It ends in chapter 4.Then...5 more cost $6.", "then 5 more cost $6", 1),
+        ("exact", "3", 3.0, 1),
         ("f1", "a red car", "the red bus", 0.5),
+        ("f1", "A", ["B", "A"], 1),
+        ("f1", "北京市", "北京", 0.8),
     ],
 )
 def test_rules(rule, prediction, answer, score):
@@ -53,6 +67,29 @@ def test_a_function_scores_the_stock_models_answers_and_can_be_changed_without_a
         run(min, templates={"Mine": "{input} {context}"})
 
 
+def test_another_adapter_or_config_never_gets_the_earlier_predictions(tmp_path):
+    def folder(model):
+        options = dict(dataset=RECORDS[:1], score="exact", output_dir=tmp_path, max_new_tokens=1, progress=False)
+        return ml.evaluate(model, byte_tokenizer(), "mine", **options).folder
+
+    def plain(eps):
+        return folder(tiny(vocab_size=260, rms_norm_eps=eps))
+
+    lora = LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
+    (model := get_peft_model(tiny(vocab_size=260), lora, "first")).add_adapter("second", lora)
+    found = [plain(0.1), plain(0.2), plain(0.3), folder(model.eval())]
+    with model.disable_adapter():
+        found.append(folder(model))
+    model.set_adapter("second")
+    found.append(folder(model))
+    assert len(set(found)) == 6 and [plain(0.3), plain(0.2), folder(model)] == [found[2], found[1], found[5]]
+    for path in (found[0] / "settings.json", found[1] / "settings.json"):  # The first release stored no config.
+        stored = json.loads(path.read_text())
+        del stored["settings"]["config"]
+        path.write_text(json.dumps(stored))
+    assert [plain(0.1), plain(0.2)] == found[:2]
+
+
 def test_a_file_beside_a_built_in_task(tiny_folder, tmp_path, capsys):
     for name in ("mine", "passkey"):
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in RECORDS))
@@ -73,6 +110,8 @@ def test_a_file_beside_a_built_in_task(tiny_folder, tmp_path, capsys):
         ("passkey", {}, "have theirs"),
         ("../mine", {}, "cannot be a task"),
         ("mine", {"dataset": None}, "no records"),
+        ("mine", {"dataset": "mine.jsonl"}, "as the task"),
+        ("mine", {"dataset": [{**RECORDS[0], "options": ["one", "two"]}]}, "no place for 'options'"),
         ("mine", {"rules": "corrected"}, "built-in"),
         ("mine", {"dataset": [{**RECORDS[0], "answer": "?"}]}, "cannot compare"),
         ("mine", {"dataset": [{**RECORDS[0], "answer": {1}}], "score": min}, "JSON"),

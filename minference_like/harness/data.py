@@ -45,6 +45,8 @@ def _check(task: str, template: str, record: Any, rule: str | own_tasks.Rule | N
         prompts.fill(template, record).encode()
     except UnicodeError as error:
         raise InputError(f"The text holds half a surrogate pair ({error}). Remove that escape.") from None
+    if rule is not None and options and "{OPTION_" not in template:
+        raise InputError("The template has no place for 'options'. Move them into 'input', or use {OPTION_A} in it.")
     if rule is not None:
         own_tasks.check_answer(rule, record["answer"])
     elif not is_truth(task, prompts.ground_truth(task, record)):

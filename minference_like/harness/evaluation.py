@@ -90,6 +90,8 @@ class Evaluation:
     def _find_records(self, tasks: list[str]) -> None:
         if not tasks and (self.dataset is not None or self.data_dir is not None):
             raise OptionError("The tasks are files, so dataset and data_dir have no use. Leave them out.")
+        if isinstance(self.dataset, str | os.PathLike):
+            raise OptionError("dataset takes records, not a file. Give the .jsonl file as the task, or use data_dir.")
         if self.dataset is not None:
             given = self.dataset if isinstance(self.dataset, Mapping) else {tasks[0]: self.dataset}
             if missing := [task for task in tasks if task not in given]:

@@ -38,11 +38,23 @@ def _stored(folder: Path) -> dict[str, Any] | None:
     return dict(stored)
 
 
+def _without_config(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name != "config"}
+
+
+def _can_hold(folder: Path, settings: Mapping[str, Any]) -> bool:
+    """Only the fields of the config that both have count: a run may predate one, and Transformers may drop one."""
+    if (stored := _stored(folder)) is None:
+        return not any(folder.glob("prediction_*"))
+    then, now = stored["settings"].get("config", {}), settings.get("config", {})
+    agree = all(then.get(name, value) == value for name, value in now.items())
+    return agree and _without_config(stored["settings"]) == _without_config(settings)
+
+
 def folder_for(usual: Path, settings: Mapping[str, Any]) -> Path:
     """`usual`, unless it holds a run with other settings or another harness's: then a sibling named for these."""
-    stored = _stored(usual)
-    free = stored["settings"] == settings if stored else not any(usual.glob("prediction_*"))
-    return usual if free else usual.with_name(f"{usual.name}_{digest(settings)[:8]}")
+    sibling, last = (usual.with_name(f"{usual.name}_{digest(x)[:8]}") for x in (_without_config(settings), settings))
+    return next((folder for folder in (usual, sibling) if _can_hold(folder, settings)), last)
 
 
 def write_settings(folder: Path, settings: Mapping[str, Any], versions: Mapping[str, str]) -> None:

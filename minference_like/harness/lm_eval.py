@@ -1,6 +1,7 @@
 """The model `minference_like` for lm-evaluation-harness. Importing this module registers it."""
 
 import inspect
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,14 @@ from ..compat.legacy import register_legacy_models
 from ..errors import OptionError, warn
 from ..kernels import devices
 from ..patches.api import apply, make_options
+from ..patterns import Dense
 from ..utils.versions import require
 
 require("lm_eval", "lm-eval")
 
 from lm_eval.api.registry import register_model  # noqa: E402
 from lm_eval.models.huggingface import HFLM  # noqa: E402
+from lm_eval.models.utils import normalize_gen_kwargs  # noqa: E402
 
 NAME = "minference_like"
 _OURS = [name for name in inspect.signature(make_options).parameters if name != "unknown"]
@@ -40,35 +43,62 @@ class PatchedLM(HFLM):  # type: ignore[misc]
         if pretrained is None:
             raise OptionError("No model is named. Pass --model_args pretrained=MODEL.")
         given = _take_options(arguments)
-        self._options, self._warned, self._continuation = make_options(**given), set[str](), None
-        self._method = " and ".join(f"{name}={given[name]!r}" for name in ("kv", "decode") if name in given)
+        self._options, self._warned, self._continuation = make_options(**given), set[tuple[str, str]](), None
+        policy, pattern, decoding = self._options.policy, self._options.pattern, self._options.decoding
+        lossy = {"attn": pattern != Dense(), "kv": policy.exact() != policy, "decode": decoding.name == "sparse"}
+        self._lossy = {name: given[name] for name, is_lossy in lossy.items() if is_lossy}
         if arguments.get("device", "cuda") in ("cuda", "cuda:0"):  # The default, also where there is no such GPU.
             best = devices.default_device()
             arguments["device"] = arguments.get("device", "cuda") if best.type == "cuda" else str(best)
         register_legacy_models()
-        super().__init__(pretrained, **arguments)
+        try:
+            super().__init__(pretrained, **arguments)
+        except TypeError as error:  # HFLM hands what it does not know to the model's class.
+            if not (unknown := [name for name in arguments if f"unexpected keyword argument '{name}'" in str(error)]):
+                raise
+            raise OptionError(
+                f"There is no model argument {unknown[0]}. Give those of the model hf, or of patch: {', '.join(_OURS)}."
+            ) from None
         apply(self.model, self._options)
 
-    def _warn_once(self, requests: Sequence[Any], why: str) -> None:
-        """About the tasks that cannot see a lossy cache or sparse decoding."""
-        policy, tasks = self._options.policy, {str(request.task_name) for request in requests} - self._warned
-        if tasks and (policy.exact() != policy or self._options.decoding.name == "sparse"):
-            self._warned |= tasks
-            warn(
-                f"{self._method} has no effect on {', '.join(sorted(tasks))}: {why}, and a first prompt attends to "
-                "exact keys. To measure it, run a task that generates, such as ruler_vt, or minference-like check."
-            )
+    def _why_unseen(self, name: str, request: Any) -> str | None:
+        """Why the lossy option `name` cannot change this request's result."""
+        options, generates = self._options, request.request_type == "generate_until"
+        new = normalize_gen_kwargs(request.args[1], self.max_gen_toks)["max_gen_toks"] if generates else 0
+        if name != "attn" and new < 2:
+            return "it decodes no token after its prompt, which attends to exact keys"
+        text, policy = "".join(x for x in request.args if isinstance(x, str)), options.policy
+        prompt = min(len(self.tok_encode(text)), self.max_length - new)
+        if name != "kv":
+            is_short = prompt + new * (name == "decode") < options.dense_below
+            return f"its prompts are shorter than dense_below={options.dense_below}" if is_short else None
+        evicts = policy.would_evict(prompt, self.model.config.get_text_config().num_hidden_layers)
+        rounds = policy.rounds and policy.storable(prompt + new)
+        skims = policy.skims and prompt + new > getattr(policy, "token_budget", 0)
+        return None if evicts or rounds or skims else "its prompts are so short that the cache keeps them exactly"
+
+    def _warn_once(self, requests: Sequence[Any]) -> None:
+        """About each task in which no request can see a lossy option."""
+        for task, name in itertools.product(dict.fromkeys(x.task_name for x in requests), self._lossy):
+            own = [x for x in requests if x.task_name == task]
+            if (task, name) not in self._warned and all(self._why_unseen(name, x) for x in own):
+                self._warned.add((task, name))
+                warn(
+                    f"{name}={self._lossy[name]!r} has no effect on {task}: {self._why_unseen(name, own[0])}. To "
+                    "measure it, run a task that generates after long prompts, such as ruler_vt, or minference-like "
+                    "check."
+                )
 
     def loglikelihood(self, requests: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        self._warn_once(requests, "its answers are scored within the prompt")
+        self._warn_once(requests)
         return super().loglikelihood(requests, *args, **kwargs)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        self._warn_once(requests, "its text is scored as a prompt")
+        self._warn_once(requests)
         return super().loglikelihood_rolling(requests, *args, **kwargs)
 
     def generate_until(self, requests: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        self._warn_once([x for x in requests if x.args[1].get("max_gen_toks") == 1], "it generates a single token")
+        self._warn_once(requests)
         return super().generate_until(requests, *args, **kwargs)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], *args: Any, **kwargs: Any) -> Any:

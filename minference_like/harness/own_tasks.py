@@ -2,28 +2,52 @@
 
 import json
 import numbers
-import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import regex
+
 from ..errors import InputError, OptionError
-from .rules import english_f1, listed
+from .rules import listed
 
 Rule = Callable[[str, Any], Any]
-_CJK = "\u2e80-\u9fff\uac00-\ud7af"  # Written without spaces, so each character counts as a word.
-_WORD = re.compile(rf"[{_CJK}]|(?:(?<!\w)-)?\d+(?:[.,]\d+)*(?![^\W{_CJK}])|[^\W{_CJK}]+")
+# Scripts in which no space ends a word, so each character counts as one.
+_UNSPACED = "".join(
+    rf"\p{{{script}}}" for script in ("Han", "Hiragana", "Katakana", "Hangul", "Thai", "Lao", "Khmer", "Myanmar")
+)
+_LETTER = rf"[\p{{L}}\p{{M}}\p{{N}}_--[{_UNSPACED}]]"
+_WORD = regex.compile(
+    rf"""(?xV1)
+    [[{_UNSPACED}]--\p{{P}}]\p{{M}}*
+    | (?:(?<!{_LETTER})-?(?:(?<!\.)\.)?)? \d+(?:[.,]\d+)* (?!{_LETTER})  # With its sign and its decimals.
+    | {_LETTER}+ (?:[+\#]++(?!{_LETTER}))?  # C++ is not C, and A+ is not A.
+    | [\p{{Sc}}<>≤≥≠]
+    """
+)
 
 
 def _words(text: object) -> str:
-    """In lower case and between spaces, without punctuation. A number keeps its sign and its decimals."""
-    return f" {' '.join(_WORD.findall(unicodedata.normalize('NFKC', str(text)).casefold()))} "
+    """In lower case and between spaces, without punctuation."""
+    found = _WORD.findall(unicodedata.normalize("NFKC", str(text)).casefold().replace("\N{MINUS SIGN}", "-"))
+    return f" {' '.join(word.removesuffix('.0') if word.count('.') == 1 else word for word in found)} "
+
+
+def _counts(text: object) -> Counter[str]:
+    """Of its words, without English articles unless it has nothing else."""
+    words = _words(text).split()
+    return Counter([word for word in words if word not in ("a", "an", "the")] or words)
+
+
+def _f1(ours: Counter[str], theirs: Counter[str]) -> float:
+    return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
 
 
 RULES: dict[str, Rule] = {
     "contains": lambda prediction, answer: any(_words(x) in _words(prediction) for x in listed(answer)),
     "exact": lambda prediction, answer: any(_words(x) == _words(prediction) for x in listed(answer)),
-    "f1": lambda prediction, answer: english_f1(prediction, list(map(str, listed(answer)))),
+    "f1": lambda prediction, answer: max(_f1(_counts(prediction), _counts(x)) for x in listed(answer)),
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import __version__, chat
 from ..patches.api import find_patch
+from ..patches.identity import active_adapter, config_fields
 from ..utils.checkpoints import weights_digest
 from .evaluation import Evaluation
 from .folder import digest
@@ -29,6 +30,14 @@ def _method(model: Any) -> dict[str, Any] | None:
     }
 
 
+def _adapter(model: Any) -> dict[str, Any]:
+    """Adapters that add tokens to a prompt change no layer, and are told apart by name."""
+    if not getattr(model, "peft_config", None):
+        return {}
+    name = model.active_adapter if getattr(model, "has_active_enabled_adapter", False) else None
+    return {"adapter": [name, active_adapter(model)]}
+
+
 def settings_of(evaluation: Evaluation, model: Any, tokenizer: Any) -> dict[str, Any]:
     name, generation = model.config.name_or_path, model.generation_config.to_diff_dict()
     generation.pop("transformers_version", None)
@@ -36,6 +45,8 @@ def settings_of(evaluation: Evaluation, model: Any, tokenizer: Any) -> dict[str,
         "model": os.path.basename(os.path.abspath(name)) if os.path.isdir(name) else name,
         "weights": weights_digest(model),
         "positions": digest([getattr(model.config, key, None) for key in ("rope_parameters", "sliding_window")]),
+        "config": config_fields(model.config.get_text_config()),
+        **_adapter(model),
         "dtype": str(model.dtype),
         "method": _method(model),
         "max_seq_length": evaluation.max_seq_length,

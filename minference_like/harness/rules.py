@@ -110,9 +110,6 @@ def _english(text: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", text).split()
 
 
-english_f1 = functools.partial(_best_f1, _english)
-
-
 def _chinese(text: str) -> list[str]:
     return list("".join(_CHINESE_MARKS.sub("", text).split()))
 
@@ -140,7 +137,7 @@ PUBLISHED: dict[str, Rule] = {
     "longdialogue_qa_eng": _name,
     "code_debug": _broken_function,
     "longbook_choice_eng": _choice,
-    "longbook_qa_eng": english_f1,
+    "longbook_qa_eng": functools.partial(_best_f1, _english),
     "longbook_qa_chn": functools.partial(_best_f1, _chinese),
     "longbook_sum_eng": _summary,
     "multi_key": _digits,

@@ -121,8 +121,8 @@ def own_name(task: str) -> str:
     name = os.path.basename(task).removesuffix(".jsonl") if task.endswith(".jsonl") else task
     if re.sub(r"_\d+-\d+$", "", name.lower()) in (*TASKS, "all") or not re.fullmatch(OWN_NAME, name):
         raise OptionError(
-            f"{task!r} cannot be a task of your own. Give a .jsonl file or a name of letters, digits and _.- that no "
-            "built-in task has."
+            f"{task!r} cannot be a task of your own. Give it, or its .jsonl file, a name of letters, digits and _.- "
+            "that no built-in task has."
         )
     return name
 
