@@ -118,9 +118,8 @@ def check(result: Any) -> Any:
         axes.set_yticks(range(len(rows)), [_literal(row.name) * (axes is panels[0]) for row in rows])
         axes.set(title=title, xlim=(0, 1.3 * max(values) or 1))
         axes.invert_yaxis()
-    figure.suptitle(
-        _literal(f"{result.tokens:,} tokens on {result.device}. Green: recommended. Grey: loses retrieval.")
-    )
+    grey = "loses retrieval" if result.can_judge else "not judged, since the exact model finds few codes"
+    figure.suptitle(_literal(f"{result.tokens:,} tokens on {result.device}. Green: recommended. Grey: {grey}."))
     return figure
 
 

@@ -47,16 +47,20 @@ def test_caches_that_share_one_reading_lose_what_they_do_on_their_own(monkeypatc
     alone = check(settings, model)
     assert [row.kl for row in shared] == pytest.approx([row.kl for row in alone], rel=0.02)
     assert sum(seen) - 2 * cost > 2 * 1500  # Three readings of the text were saved, less their endings.
+    assert shared[1].cache_bytes == alone[1].cache_bytes == 9 * 2 * 2 * 2 * 16 * 4  # Layers, K and V, heads, width.
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sliding", "recurrent"])
 def test_an_exact_cache_loses_nothing_and_the_model_is_left_as_it_was(kind):
     model = tiny_type("lfm2" if kind == "recurrent" else "gemma3_text", vocab_size=260, max_position_embeddings=8192)
-    before = ml.patch(model, kv="int8", chunk_size=512)(ids := torch.arange(200)[None]).logits
+    ml.patch(model, kv="int8", chunk_size=512, max_memory={"cpu": "64GiB"})
+    before = model(ids := torch.arange(200)[None]).logits
     options, report = ml.patches.api.find_patch(model).options, ml.report(model)
-    (row,) = check({"kv": "offload"}, model)
+    (row,) = result = check({"kv": "offload"}, model)
     assert row.kl < 1e-6 and row.agreement == 1 and row.host_bytes > 0
+    kept = {"chunk_size": 512, "max_memory": {"cpu": 2**36}}
+    assert (row.name, row.options, result.exact.options) == ("kv=offload", {"kv": "offload", **kept}, kept)
     assert ml.patches.api.find_patch(model).options == options and ml.report(model) == report
     assert model(ids).logits.equal(before)
 
@@ -82,6 +86,7 @@ def test_the_command(tmp_path, capsys, tiny_folder):
     assert {"exact", "attn=sparse preset=fast", "kv=int8", "decode=sparse"} < rows.keys() and "Checking" in err
     assert rows["exact"].keys() > {"attn", "kv", "decode", "kl", "agreement", "retrieval", "work", "seconds"}
     assert rows["exact"]["kl"] == 0 < rows["kv=int8"]["kl"] < rows["kv=int4"]["kl"]
+    assert rows["kv=int8"]["keeps_retrieval"] is None and "Go by KL" in rows["kv=int8"]["notes"][-1]
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert main([*command, "--kv", "int8"]) == 0
     assert [(row["kv"], row["kl"]) for row in json.loads(capsys.readouterr().out)] == [("int8", rows["kv=int8"]["kl"])]

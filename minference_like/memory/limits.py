@@ -35,5 +35,10 @@ class Limits:
                 )
         return cls(None, cards, host, "mps" in map(str, max_memory))
 
+    def as_option(self) -> MaxMemory:
+        """What `parse` reads as these limits."""
+        sizes: dict[int | str, int] = {"mps" if self.one_pool else card: size for card, size in self.cards.items()}
+        return self.every or (sizes | {"cpu": self.host} if self.host else sizes) or None
+
     def of(self, device: torch.device) -> int | None:
         return self.every or (self.host if device.type == "cpu" else self.cards.get(device.index or 0))

@@ -50,6 +50,17 @@ def _options(setting: object, base: Options, progress: bool) -> Options:
     return replace(make_options(**setting), **kept, progress=None if progress else False)
 
 
+def _with_inherited(row: Row, base: Options) -> Row:
+    """`patch` starts from its defaults, so a row's options have to name what the model had besides."""
+    usual = make_options()
+    kept = {
+        name: base.limits.as_option() if own == "limits" else getattr(base, own)
+        for name, own in _INHERITED.items()
+        if name not in row.options and getattr(base, own) != getattr(usual, own)
+    }
+    return replace(row, options=row.options | kept, inherited=tuple(kept))
+
+
 @dataclass
 class _Checker:
     runs: Runs
@@ -170,10 +181,10 @@ def check(
         if any(length < x.dense_below and (x.decoding.required or x.pattern != Dense()) for _, x in chosen):
             notes.append("The text is shorter than dense_below, so sparse settings run dense. Check a longer one.")
         rows, reference = _run(Runs(model, tokenizer, patch.spec, prompt), exact, chosen, progress)
-    device = patch.spec.decoder.device
-    return Check(
-        rows, reference, length, torch.cuda.get_device_name(device) if device.type == "cuda" else device.type, notes
-    )
+    device, whole = patch.spec.decoder.device, _with_inherited(reference, base)
+    rows = [whole if row is reference else _with_inherited(row, base) for row in rows]
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return Check(rows, whole, length, where, notes)
 
 
 def _run(

@@ -13,6 +13,7 @@ MOST_EXTRA_NATS = 0.5  # Codes that are still found, but have become this much l
 _LEAST_RETRIEVAL = 0.25  # Of the exact model. With less, there is too little to lose.
 _CLEARLY_LESS = 0.9  # Of the exact setting's time or memory. One timing cannot show a smaller gain.
 _NO_FIGURE: Any = None
+_CANNOT_JUDGE = "Even the exact model finds few codes here, so no lossy setting is recommended. Go by KL."
 
 
 def name_of(options: dict[str, Any]) -> str:
@@ -43,8 +44,9 @@ class Row:
     tokens_per_second: float = _NO_FIGURE
     seconds: float = _NO_FIGURE  # For the prompt and a short answer.
     error: str | None = None
+    inherited: tuple[str, ...] = ()  # Those of `options` that the model had, and that the setting did not name.
 
-    name = property(lambda self: name_of(self.options))
+    name = property(lambda self: name_of({key: x for key, x in self.options.items() if key not in self.inherited}))
     attn = property(lambda self: self.options.get("attn", "dense"))
     kv = property(lambda self: self.options.get("kv", "auto"))
     decode = property(lambda self: self.options.get("decode", "auto"))
@@ -107,8 +109,9 @@ class Check(Tabular, Sequence[Row]):
                 "tokens": self.tokens,
                 "exact_retrieval": self.exact.retrieval,
                 "exact_seconds": self.exact.seconds,
-                "keeps_retrieval": self.keeps_retrieval(row),
+                "keeps_retrieval": self.keeps_retrieval(row) if self.can_judge else None,
                 "recommended": row is self.recommended,
+                "notes": [*self.notes, *[_CANNOT_JUDGE] * (not self.can_judge)],
             }
             for row in self.rows
         ]
@@ -121,7 +124,7 @@ class Check(Tabular, Sequence[Row]):
         lines = [f"{row.name} did not run: {row.error}" for row in self.rows if row.error]
         best, smallest = self.recommended, self.smallest
         if not self.can_judge:
-            lines.append("Even the exact model finds few codes here, so no lossy setting is recommended. Go by KL.")
+            lines.append(_CANNOT_JUDGE)
         elif best is self.exact:
             lines.append("Recommended: the exact setting. No other keeps retrieval and is a tenth faster.")
         else:

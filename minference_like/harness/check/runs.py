@@ -45,6 +45,11 @@ class Decoding(NamedTuple):
     seconds: float  # For `ANSWER` tokens.
 
 
+def _sizes(cache: Any) -> tuple[int, int]:
+    """On the device and on the host."""
+    return (state := CacheState.of(cache)).held_bytes(False), state.held_bytes(True)
+
+
 @dataclass
 class Runs:
     """Dense settings share one exact reading of all that comes before the scored tokens, which is `start`."""
@@ -77,10 +82,9 @@ class Runs:
         chat.generate(self.model, self.tokenizer, self.prompt.ids[0, : min(tokens, self.cut)], 2, **GREEDY)
         apply(self.model, options)
 
-    def _answer(self, cache: Any) -> Decoding:
+    def _answer(self, cache: Any, sizes: tuple[int, int] | None = None) -> Decoding:
         """Time `generate` itself, which may draft."""
-        state = CacheState.of(cache)
-        held, sizes = self.prompt.ids[0, : state.length], (state.held_bytes(False), state.held_bytes(True))
+        held, sizes = self.prompt.ids[0, : CacheState.of(cache).length], sizes or _sizes(cache)
         ids, own = torch.cat([held, held[-1:]]), {CACHE: cache, "cache_implementation": None, "use_cache": True}
         options: dict[str, Any] = {**GREEDY, "min_new_tokens": ANSWER, **own}
         seconds = self._timed(lambda: chat.generate(self.model, self.tokenizer, ids, ANSWER, **options))[1]
@@ -168,5 +172,6 @@ class Runs:
                 cache = new_cache(self.spec)
                 seconds = self._timed(lambda: self._feed(cache, 0, self.cut))[1] * self.prompt.ids.shape[1] / self.cut
             apply(self.model, replace(options, progress=False))
+            sizes = _sizes(cache) if options.policy.evicts else None  # It keeps all that comes after its first prompt.
             prediction = self._steps(cache, advance)
-            return prediction, self._answer(cache), seconds
+            return prediction, self._answer(cache, sizes), seconds
