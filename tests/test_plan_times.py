@@ -7,6 +7,7 @@ import pytest
 import minference_like as ml
 from minference_like.commands import main
 from minference_like.memory import gpus, rates
+from minference_like.utils.presets import preset_config
 
 GIB = 2**30
 
@@ -56,10 +57,34 @@ def test_smaller_weights_and_shared_layers_are_faster_and_a_pipeline_is_not():
     assert 1 < plan().prefill_seconds / plan("2x4090", tensor_parallel=True).prefill_seconds < 2
 
 
+@pytest.mark.slow
+def test_verified_decoding_and_an_evicting_cache_stand_beside_dense_and_sparse():
+    plan, dense = (ml.plan("llama-3-8b-1m", "128K", gpu="4090", decode=decode) for decode in ("auto", "dense"))
+    assert plan.modelled["dense"].tokens_per_second == dense.tokens_per_second < plan.tokens_per_second
+    assert f"{plan.tokens_per_second:.1f} verified, {dense.tokens_per_second:.1f} dense" in str(plan)
+    evicting = ml.plan("llama-3-8b-1m", "128K", gpu="h100", kv="snapkv").modelled
+    assert evicting["sparse"].prefill_seconds < evicting["dense"].prefill_seconds
+
+
+def test_a_named_gpu_plans_a_float32_checkpoint_as_load_would_load_it():
+    plan = ml.plan(preset_config("llama-3-8b-1m", dtype="float32"), "8K", gpu="4090")
+    assert plan.fits and plan == ml.plan("llama-3-8b-1m", "8K", gpu="4090")
+
+
+def test_tensor_parallelism_takes_whole_heads_and_shares_each_layer():
+    uneven, even = (
+        ml.plan("llama-3-8b-1m", "1M", dict.fromkeys(range(n), "24GiB"), tensor_parallel=True) for n in (3, 2)
+    )
+    assert not uneven.fits and not uneven.max_tokens and "a number that divides 8" in uneven.advice
+    assert int(even.advice.partition(" of 32 cache layers")[0]) == even.host_cache_bytes // (4 * GIB)
+
+
 def test_a_size_has_no_times_and_an_unknown_name_is_refused(capsys):
-    assert planned(capsys, "--tokens", "8K", "--gpu", "24GiB")["prefill_seconds"] is None
-    assert main(["plan", "llama-3-8b-1m", "--tokens", "8K", "--gpu", "h900"]) == 1
-    assert "a100-80gb" in capsys.readouterr().err
+    found = planned(capsys, "--tokens", "8K", "--gpu", "24GiB")
+    assert found["prefill_seconds"] is None and "doctor --measure" in found["about_times"]
+    for gpu, message in (("h900", "a100-80gb"), ("3090 Ti", "a100-80gb"), ("m4", "A Mac has one GPU")):
+        assert main(["plan", "llama-3-8b-1m", "--tokens", "8K", "--gpu", gpu, "--gpu", "24GiB"]) == 1
+        assert message in capsys.readouterr().err
     names = ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-40GB", "NVIDIA GeForce RTX 4090 Laptop GPU")
     assert list(map(gpus.key_of, names)) == ["h100", "h100-pcie", "a100-40gb", None]
 

@@ -1,6 +1,7 @@
 """Say whether a prompt fits and how long it takes, from the model's config alone."""
 
 import argparse
+import re
 from typing import Any
 
 from ..errors import OptionError
@@ -28,7 +29,7 @@ def _known(name: str) -> gpus.Gpu | None:
     try:
         return gpus.gpu_named(name)
     except OptionError:
-        if name[:1].isalpha() or (name.isdecimal() and len(name) < 7):
+        if name[:1].isalpha() or re.fullmatch(r"\d{1,6}|\d{4} ?ti", name.lower()):  # 3090ti is no size in TiB.
             raise OptionError(
                 f"--gpu {name} has no unit, and is none of {gpus.NAMES}. Give its memory, as in 24GiB."
             ) from None
@@ -40,6 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.tensor_parallel and len(given) < 2:
         raise OptionError("--tensor-parallel needs more than one GPU. Give --gpu once for each, or as in 2x4090.")
     known = list(map(_known, given))
+    if len(known) > 1 and any(gpu and gpu.one_pool for gpu in known):
+        raise OptionError("A Mac has one GPU. Give --gpu once, with its memory in the name, as in m4-max-128gb.")
     from .. import plan
 
     sizes = [name if gpu is None else int(gpu.memory_gib * GIB) for name, gpu in zip(given, known, strict=True)]

@@ -27,7 +27,8 @@ def smaller_cache(shape: Shape, job: Job, devices: list[Device], host_limit: int
 def about_spilling(
     shape: Shape, job: Job, devices: list[Device], host_limit: int, placements: list[Placement], decode: str = "dense"
 ) -> str:
-    spilled, size = sum(len(p.host_layers) for p in placements), sum(p.host_cache_bytes for p in placements)
+    spilled = len({layer for p in placements for layer in p.host_layers})  # Several GPUs may share each layer.
+    size = sum(p.host_cache_bytes for p in placements)
     option = smaller_cache(shape, job, devices, host_limit, all_on_card=True)
     return (
         f"{spilled} of {sum(layer.stores_kv for layer in shape.layers)} cache layers do not fit on the GPU, "

@@ -1,5 +1,6 @@
 """Whether a prompt fits, from a config alone."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +16,7 @@ from ..patches.api import make_options
 from ..patches.drafting import why_not_drafted
 from ..patches.inspection import inspect_model
 from ..patches.sizes import shape_of
-from ..patches.spec import context_window
+from ..patches.spec import ModelSpec, context_window
 from ..patterns import Dense
 from ..patterns.decoding import SparseSteps
 from ..utils.presets import SHAPES, preset_config
@@ -88,6 +89,17 @@ def _spread(limits: dict[str, int], first: int, layers: list[int], last: int, te
     ]
 
 
+def _why_not_sharded(spec: ModelSpec, shards: int) -> str:
+    """Transformers gives each process whole heads, and copies none."""
+    counts = {count for layer in spec.layers for count in (layer.heads, 0 if layer.latent else layer.kv_heads)}
+    if not any(count % shards for count in counts):
+        return ""
+    return (
+        f"Tensor parallelism cannot divide this model's heads among {shards} GPUs. Use a number that divides "
+        f"{math.gcd(*counts)}, or leave it out, so that each GPU takes whole layers."
+    )
+
+
 def plan_memory(
     config_or_name: Any,
     tokens: int | str,
@@ -147,7 +159,8 @@ def plan_memory(
     ahead = max_new_tokens - 1 if max_new_tokens > 1 else DECODE_AHEAD
     step = replace(job, tokens=1, past=count, future=ahead, selects=False)
     prefill, later = (fit_all(shape, policy, phase, cards, host - moved) for phase in (job, step))
-    fits = all(p.fits for p in prefill)
+    uneven = _why_not_sharded(spec, len(limits)) if tensor_parallel else ""
+    fits = all(p.fits for p in prefill) and not uneven
     peaks = [
         max(a.device_bytes, b.device_bytes * (b.fits and max_new_tokens > 0))
         for a, b in zip(prefill, later, strict=True)
@@ -161,7 +174,7 @@ def plan_memory(
         steps.layout([0], count + 1, options.dense_below).density(count + 1) if steps and chosen == "sparse" else 1
     )
     if not fits:
-        note = advice.about_not_fitting(shape, policy, job, cards, host - moved, prefill)
+        note = uneven or advice.about_not_fitting(shape, policy, job, cards, host - moved, prefill)
     elif on_host and not policy.offload:
         note = advice.about_spilling(shape, job, cards, host - moved, later, chosen)
     notes = [note] * bool(note)
@@ -179,7 +192,7 @@ def plan_memory(
     return Plan(
         count,
         fits,
-        longest(shape, policy, job, cards, host - moved),
+        0 if uneven else longest(shape, policy, job, cards, host - moved),
         max(peaks),
         moved
         + max(sum(p.host_bytes for p in phase) for phase in (prefill, later if job.share is not None else prefill)),

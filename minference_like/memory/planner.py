@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..caches import CACHES
 from ..errors import DoesNotFitError, OptionError
 from . import rates
 from .budget import config_of, plan_memory
@@ -18,35 +19,44 @@ from .setting import Gpus, limits_of
 
 __all__ = ["Plan", "config_of", "plan"]
 
+_NO_RATES = "For these, name every GPU, as in h100, or measure this machine with doctor --measure."
 
-def _speed(config: Any, tokens: int, gpus: list[Gpu], options: dict[str, Any]) -> Speed:
+
+def _speed(config: Any, tokens: int, gpus: list[Gpu], options: dict[str, Any], gaps: list[Exception]) -> Speed:
     figures = []
     for model, figure in ((prefill_time, "seconds"), (decode_time, "tokens_per_second")):
         try:
             figures.append(getattr(model(config, tokens, gpus, **options), figure))
-        except (OptionError, DoesNotFitError):  # The plan has checked the options, so these are just not modelled.
+        except (OptionError, DoesNotFitError) as error:  # The plan has checked the options, so they are not modelled.
             figures.append(None)
+            gaps.append(error)
     return Speed(*figures)
 
 
 def _with_times(memory: Plan, config: Any, gpus: list[Gpu], dtype: Any, options: dict[str, Any]) -> Plan:
-    def noting(note: str) -> Plan:
-        return replace(memory, advice=f"{memory.advice} {note}".strip())
-
     gpu = slowest(gpus)
     if dtype is not None and ("32" in str(dtype)) != (gpu.itemsize == 4):
-        return noting(f"There are no times, because the rates of the {gpu.name} are for {gpu.dtype}.")
+        return replace(memory, about_times=f"There are none, because the rates of the {gpu.name} are for {gpu.dtype}.")
     dense, sparse = dict(options), dict(options)
-    for name, exact in (("attn", "dense"), ("decode", "auto")):
+    for name in ("attn", "decode"):
+        dense |= {name: "dense", f"{name}_kwargs": None}
         if options[name] != "sparse":
             sparse |= {name: "sparse", f"{name}_kwargs": None}
-        if options[name] == "sparse" or name == "attn":
-            dense |= {name: exact, f"{name}_kwargs": None}
-    both = {name: _speed(config, memory.tokens, gpus, each) for name, each in (("dense", dense), ("sparse", sparse))}
-    own = both["dense"] if options == dense else _speed(config, memory.tokens, gpus, options)
-    memory = noting("Some of these options have no modelled time. check measures it.") if None in own else memory
+    if CACHES[options["kv"]].evicts or CACHES[options["kv"]].skims:  # It chooses what decoding reads.
+        sparse |= {"decode": "dense", "decode_kwargs": None}
+    gaps: list[Exception] = []
+    own, both = _speed(config, memory.tokens, gpus, options, gaps), {}
+    for name, each in (("dense", dense), ("sparse", sparse)):
+        both[name] = _speed(config, memory.tokens, gpus, each, gaps)
+    if sparse["decode"] != "sparse":
+        both["sparse"] = both["sparse"]._replace(tokens_per_second=None)
+    notes = ["Some of these options have no modelled time. check measures it."] * (OptionError in map(type, gaps))
+    if dtype is None and (config.dtype == torch.float32) != (gpu.itemsize == 4):
+        notes.append(f"They are for {gpu.dtype}, which load chooses here, and the sizes above are not.")
+    notes += ["Those that would not fit are left out."] * (DoesNotFitError in map(type, gaps))
     source = "measured" if gpu.measured else "published"
-    return replace(memory, gpu=f"{gpu.name}, at its {source} rates", modelled=both, **own._asdict())
+    named = f"{gpu.name}, at its {source} rates"
+    return replace(memory, gpu=named, modelled=both, about_times=" ".join(notes), **own._asdict())
 
 
 def plan(
@@ -79,7 +89,8 @@ def plan(
         max_memory: As for `patch`. Several GPUs take whole layers each, and `{"mps": size}` is a Mac's one pool.
         batch_size: Rows in the call. `num_beams` multiplies them.
         max_new_tokens: How far the cache will grow after the prompt.
-        dtype: By default the model's or the config's, else bfloat16.
+        dtype: By default the model's or the config's, else bfloat16. With `gpu`, a config's float32 gives way to
+            the 16 bits that `load` would choose.
         weights: "int4", "int8" or "fp8", as `load` quantises them.
         tensor_parallel: Each GPU takes a share of every layer.
         gpu: A name such as "h100", "2x4090" or "m4-max-128gb", which gives the memory and the rates for modelled
@@ -100,10 +111,12 @@ def plan(
     )  # fmt: skip
     is_model = hasattr(config_or_name, "config")
     config = config_or_name if is_model else config_of(config_or_name)
+    if gpus and dtype is None and not is_model and config.dtype == torch.float32:
+        dtype = gpus[0].dtype
     memory = plan_memory(config, tokens, dtype=dtype, **options)
     if not (gpus or limits.cards or limits.every) and (own := rates.of_this_machine()) is not None:
         gpus, (_, room) = [own], next(iter(memory.per_device.values()))
         options["max_memory"] = {0: room, "cpu": memory.host_limit}
     if not (gpus and memory.fits):
-        return memory
+        return replace(memory, about_times=_NO_RATES * memory.fits)
     return _with_times(memory, config_of(config), gpus, dtype or (config.dtype if is_model else None), options)

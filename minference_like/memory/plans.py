@@ -39,6 +39,7 @@ class Plan(Tabular):
     prefill_seconds: float | None = None  # Modelled time to the first token, under the plan's own options.
     tokens_per_second: float | None = None  # Modelled too, for each row.
     modelled: dict[str, Speed] = field(default_factory=dict)  # With "dense" attention and decoding, and with "sparse".
+    about_times: str = ""  # Why some or all of them are missing, or what they assume.
 
     def to_json(self) -> str:
         """A limit that is not known is null."""
@@ -54,14 +55,18 @@ class Plan(Tabular):
         return json.dumps(record, indent=1)
 
     def _times(self) -> list[tuple[str, str]]:
-        speeds, own = dict(self.modelled), Speed(self.prefill_seconds, self.tokens_per_second)
-        if own not in (*speeds.values(), (None, None)):
-            speeds = {"as asked": own, **speeds}
-        first = [f"{show_seconds(x.prefill_seconds)} {name}" for name, x in speeds.items() if x.prefill_seconds]
-        later = [f"{x.tokens_per_second:.1f} {name}" for name, x in speeds.items() if x.tokens_per_second]
+        def figures(field: str, own: str) -> list[tuple[str, float]]:
+            usual = {name: getattr(speed, field) for name, speed in self.modelled.items()}
+            named = usual if getattr(self, field) in usual.values() else {own: getattr(self, field), **usual}
+            return [(name, figure) for name, figure in named.items() if figure]
+
+        own = "verified" if self.decode == "verified" else "as asked"
+        first = [f"{show_seconds(x)} {name}" for name, x in figures("prefill_seconds", "as asked")]
+        later = [f"{x:.1f} {name}" for name, x in figures("tokens_per_second", own)]
         rows = [("first token", first), ("tokens a second", later)]
-        shown = [(name, f"{', '.join(figures)} (modelled)") for name, figures in rows if figures]
-        return shown and [*shown, ("modelled for", str(self.gpu))]
+        shown = [(name, f"{', '.join(each)} (modelled)") for name, each in rows if each]
+        shown += [("modelled for", str(self.gpu))] * bool(shown)
+        return shown + [("times", self.about_times)] * bool(self.about_times)
 
     def table(self) -> Table:
         def of(used: int, limit: int) -> str:
