@@ -92,3 +92,16 @@ def test_decoding_script(tmp_path, tiny_folder):
     assert greedy["same_tokens"] and sampled["same_tokens"] and greedy["accepted"] is not None
     assert {"stock", "stock-offloaded", "stock-int4", "offload-verified"} <= {record["name"] for record in speeds}
     assert all("speed_up" in record or "peer_unavailable" in record for record in speeds)
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_needle_tasks_script_extends_its_first_run(tmp_path, tiny_folder):
+    flags = ("--model", tiny_folder, "--dtype", "float32", "--tokens", 2600, "--methods", "dense", "minference")
+    predictions = tmp_path / "results/needle_tasks/minference/prediction_multi_key.jsonl"
+    script("needle_tasks.py", *flags, "--examples", 1, cwd=tmp_path)
+    first = predictions.read_text()
+    table = script("needle_tasks.py", *flags, "--examples", 2, cwd=tmp_path).stdout
+    assert predictions.read_text().startswith(first) and len(predictions.read_text().splitlines()) == 2
+    pooled = [line.split() for line in table.splitlines() if line.startswith("all three")]
+    assert [(cells[3], cells[6]) for cells in pooled] == [("dense", "6"), ("minference", "6")]
