@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--tokens", type=parse_tokens, default=16384)
-    parser.add_argument("--examples", type=flags.positive, default=8, help="of each task")
+    parser.add_argument("--examples", type=flags.positive, default=4, help="of each task")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--out", type=Path, default=Path("results/needle_tasks"))
     arguments = parser.parse_args()
