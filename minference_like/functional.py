@@ -86,7 +86,7 @@ def attention(
         k: [batch, KV heads, keys, head_dim]. The KV heads must divide the heads.
         v: [batch, KV heads, keys, value_dim].
         attn: The name of a pattern, as for `patch`, with its options in `attn_kwargs`.
-        backend: "auto", "triton" or "torch".
+        backend: "auto", "triton" (GPUs), "vector" (CPUs) or "torch".
 
     Returns:
         [batch, heads, queries, value_dim]

@@ -13,11 +13,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from minference_like.kernels import packed_backend, selection, triton_backend, triton_selector, votes
+from minference_like.kernels import packed_backend, triton_backend, triton_selector, votes
 from minference_like.kernels.fp8 import Fp8Keys
 from minference_like.kernels.gather import Gatherer
 from minference_like.kernels.paged import PagedPiece
 from minference_like.kernels.pieces import Source
+from minference_like.kernels.selection import reference
 from minference_like.kernels.selfcheck import Problem, sample
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
@@ -120,13 +121,13 @@ def attention_launches(arch):
 
 
 def selection_launches(arch, queries, keys):
-    chunk = selection.Chunk(keys - queries, queries, keys, group=4, probes=5)
+    chunk = reference.Chunk(keys - queries, queries, keys, group=4, probes=5)
     q, k = torch.empty(1, 8, queries, 576, dtype=BF16), torch.empty(1, 2, keys, 576, dtype=BF16)
-    table, guesses = selection.new_table(q, chunk), torch.empty(1, 8, chunk.query_blocks, chunk.key_blocks)
+    table, guesses = reference.new_table(q, chunk), torch.empty(1, 8, chunk.query_blocks, chunk.key_blocks)
     copy, sampling = Fp8Keys.empty(k[..., :128], keys), triton_selector.sample_launch(q[..., :128], 0.1, chunk)
     normalise = triton_selector.normalise_launch(table, guesses, sampling.outputs["outliers"], chunk)
-    rank = triton_selector.rank_launch(table, guesses, selection.Norms(*normalise.outputs.values()), chunk, False)
-    budget = selection.Budget(2000, 88, 0.012, shared=True)
+    rank = triton_selector.rank_launch(table, guesses, reference.Norms(*normalise.outputs.values()), chunk, False)
+    budget = reference.Budget(2000, 88, 0.012, shared=True)
 
     def score(q, k, chunk=chunk):
         return triton_selector.score_launch(q, sampling.outputs["positions"], k, 0, 0.1, chunk, None, table, arch)

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import minference_like as ml
+from minference_like.kernels import vector
 from minference_like.patches.compat import CACHE
 
 ROOT = Path(__file__).parent.parent
@@ -38,7 +39,11 @@ FAMILIES = [
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 needs_fake_card = pytest.mark.skipif(torch.version.cuda is None, reason="fake GPUs need a CUDA build of torch")
-BACKENDS = ["torch", pytest.param("triton", marks=needs_triton)]
+# In CI a missing extension must fail, since its build is allowed to fail in silence.
+_NO_VECTORS = None if os.environ.get("CI") else vector.EXTENSION.why_missing
+ON_VECTORS = [pytest.mark.cpu, pytest.mark.skipif(_NO_VECTORS is not None, reason=str(_NO_VECTORS))]
+CPU_BACKEND = "torch" if _NO_VECTORS else "vector"
+BACKENDS = ["torch", pytest.param("triton", marks=needs_triton), pytest.param("vector", marks=ON_VECTORS)]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 _LATENT = dict(

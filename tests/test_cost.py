@@ -9,7 +9,7 @@ import minference_like as ml
 from minference_like.harness.benchmarks.fake_card import fake_model
 from minference_like.harness.benchmarks.traffic import Traffic
 from minference_like.kernels import devices
-from minference_like.kernels.selection import Chunk
+from minference_like.kernels.selection.reference import Chunk
 from minference_like.memory import cost, counts, gpus
 from minference_like.patterns.sparse import Sparse
 from minference_like.utils.presets import preset_config

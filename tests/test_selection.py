@@ -4,17 +4,23 @@ import itertools
 
 import pytest
 import torch
-from support import close, needs_triton
+from support import ON_VECTORS, close, needs_triton
 
 import minference_like as ml
-from minference_like.kernels import devices, selection, selector, triton_selector
+from minference_like.kernels import devices, selector, triton_selector
 from minference_like.kernels.engine import Engine
 from minference_like.kernels.fp8 import Fp8Keys, why_not_fp8
 from minference_like.kernels.masks import END
-from minference_like.kernels.selection import EVEN, FORCED, PER_OCTAVE, UNSEEN, Budget, Chunk
+from minference_like.kernels.selection import reference, vector
+from minference_like.kernels.selection.reference import EVEN, FORCED, PER_OCTAVE, UNSEEN, Budget, Chunk
 
 each_back_end = pytest.mark.parametrize(
-    "steps", [pytest.param(selection, id="torch"), pytest.param(triton_selector, id="triton", marks=needs_triton)]
+    "steps",
+    [
+        pytest.param(reference, id="torch"),
+        pytest.param(triton_selector, id="triton", marks=needs_triton),
+        pytest.param(vector, id="vector", marks=ON_VECTORS),
+    ],
 )
 CHUNKS = [
     Chunk(offset=0, queries=200, keys=200, group=2, probes=6),
@@ -68,7 +74,7 @@ def test_a_score_is_that_of_the_best_key_that_a_probe_sees(steps, chunk, width, 
     torch.manual_seed(0)
     q, k = torch.randn(2, chunk.queries, 2 * chunk.group, width).transpose(1, 2), torch.randn(2, 2, chunk.keys, width)
     valid = (torch.rand(2, chunk.keys) > 0.3) & (torch.arange(chunk.keys) // 64 != 1) if padded else None
-    table = selection.new_table(q, chunk).fill_(torch.nan)
+    table = reference.new_table(q, chunk).fill_(torch.nan)
     probes = chunk.positions(1, device).int().repeat(2, 2, 1, 1, 1)
     for start, stop in ((0, 128), (128, chunk.keys)):
         steps.score(q, probes, k[:, :, start:stop], start, 0.3, chunk, valid, table)
@@ -93,13 +99,13 @@ def test_scores_in_fp8_survive_a_large_offset_in_the_keys(device, fp8_rounding):
     torch.manual_seed(0)
     chunk = Chunk(offset=900, queries=100, keys=1000, group=2, probes=4)
     q, k = torch.randn(1, 4, 100, 64).half(), (torch.randn(1, 2, 1000, 64) + 30 * torch.randn(64)).half()
-    copy, tables = Fp8Keys.empty(k[:, :, :256], 1200), [selection.new_table(q, chunk) for _ in range(2)]
+    copy, tables = Fp8Keys.empty(k[:, :, :256], 1200), [reference.new_table(q, chunk) for _ in range(2)]
     copy.writing(k[:, :, :512], 0).run()
     copy.writing(k[:, :, 512:], 512).run()
     assert (copy.unpack(1000) - k).abs().mean() < 0.03
-    probes = selection.sample(q, 0.125, chunk).positions
+    probes = reference.sample(q, 0.125, chunk).positions
     triton_selector.score(q, probes, copy, 0, 0.125, chunk, None, tables[0])
-    selection.score(q, probes, k, 0, 0.125, chunk, None, tables[1])
+    reference.score(q, probes, k, 0, 0.125, chunk, None, tables[1])
     ours, exact = (table[..., :14].log_softmax(-1) for table in tables)
     assert 0 < (ours - exact).abs().mean() < 0.05
 

@@ -91,7 +91,7 @@ def add_patch_flags(parser: argparse.ArgumentParser, attn: str = "dense") -> Non
         help="""weights included: 22GiB, or '{"0": "22GiB", "cpu": "64GiB"}' with the host""",
     )
     parser.add_argument("--dense-below", type=int, metavar="N", help="shorter contexts run dense")
-    parser.add_argument("--backend", default="auto", help="auto, triton or torch")
+    parser.add_argument("--backend", default="auto", help="auto, triton (GPUs), vector (CPUs) or torch")
 
 
 def patch_options(arguments: argparse.Namespace) -> dict[str, Any]:

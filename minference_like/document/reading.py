@@ -16,7 +16,7 @@ from ..caches import saving
 from ..caches.state import CacheState, Generation, Transaction
 from ..chat import OpenTurn
 from ..errors import FormatError, InputError, MinferenceError, OptionError, UnsupportedCallError, warn
-from ..memory import usage
+from ..kernels import devices
 from ..memory.fit import Job
 from ..patches.adoption import adopt, new_cache
 from ..patches.api import find_patch
@@ -260,7 +260,7 @@ class Document:
             with safe_open(path, "pt") as file:
                 self._restore(model, tokenizer, file, path)
         except _DAMAGE as error:
-            if isinstance(error, MinferenceError) or usage.is_out_of_memory(error):
+            if isinstance(error, MinferenceError) or devices.is_out_of_memory(error):
                 raise
             raise FormatError(
                 f"{path} is truncated, damaged or no saved document ({error}). Save the document again."

@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import chat
 from ..errors import DoesNotFitError, InputError, OptionError
+from ..kernels import devices
 from ..memory import usage
 from ..memory.fit import CARD_CHUNK, CPU_CHUNK
 from ..patches.api import find_patch, report
@@ -43,7 +44,7 @@ class _Runner:
             try:
                 prediction = chat.generate(model, tokenizer, ids, job.new_tokens[task], **provenance.GREEDY)
             except (RuntimeError, MemoryError) as error:
-                if not (isinstance(error, DoesNotFitError) or usage.is_out_of_memory(error)):
+                if not (isinstance(error, DoesNotFitError) or devices.is_out_of_memory(error)):
                     raise
                 failed = str(error)
         if failed:

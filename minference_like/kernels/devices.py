@@ -26,6 +26,11 @@ def is_real_card(device: torch.device) -> bool:
     return bool(torch.get_device_module(device).is_available())
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in text or "can't allocate memory" in text
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being recorded."""
     return device.type == "cuda" and is_real_card(device) and torch.cuda.is_current_stream_capturing()

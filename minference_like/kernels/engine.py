@@ -11,13 +11,16 @@ from torch import Tensor
 
 from ..errors import OptionError, UnsupportedCallError, warn
 from ..utils.settings import check_choice
-from . import devices, library, packed_backend, selfcheck, torch_backend, triton_backend, tuning
+from . import devices, library, packed_backend, selfcheck, torch_backend, triton_backend, tuning, vector
+from .attention import cpu_choice
+from .attention import vector as vector_attention
 from .masks import BlockList, Mask
 from .merge import Partial, merge, nothing
+from .paged import PagedPiece
 from .pieces import TILE, Piece, Source, plain
 from .selfcheck import Problem
 
-BACKENDS = ("auto", "triton", "torch")
+BACKENDS = ("auto", "triton", "vector", "torch")
 
 
 @functools.cache
@@ -52,6 +55,8 @@ def run_kernel(name: str, q: Tensor, piece: Piece, scale: float, mask: Mask, blo
         return packed_backend.attend(q, piece, scale, mask)
     if name == "triton":
         return triton_backend.attend(q, piece, scale, mask, blocks, tuning.tile_for(q, piece, scale, mask, blocks))
+    if name == "vector" and not isinstance(piece, PagedPiece):
+        return vector_attention.attend(q, [piece], scale, mask, blocks)
     if not piece.is_plain:
         tiles = (tile.unpacked() for tile in piece.split(TILE) if tile.start < mask.offset + q.shape[2])
         return merge(run_kernel(name, q, tile, scale, mask, own) for tile, own in _with_lists(tiles, blocks))
@@ -67,8 +72,12 @@ def run_kernel(name: str, q: Tensor, piece: Piece, scale: float, mask: Mask, blo
 
 @functools.cache
 def failure(name: str, problem: Problem) -> str | None:
+    if name == "vector":  # It runs the same code for a group of any size, and a large one would take much memory.
+        problem = problem._replace(group=min(problem.group, 3))
     check = functools.partial(selfcheck.failure, functools.partial(run_kernel, name), problem)
-    with torch.autocast(problem.device.type, enabled=False), devices.HOST:
+    with torch.autocast(problem.device.type, enabled=False), selfcheck.unobserved():
+        if name == "vector":  # With few queries it takes another loop, and splits the keys.
+            return check(queries=40, keys=160) or check(queries=1, keys=544)
         if name == "cudnn":  # It takes only whole chunks.
             return check(queries=128, keys=416)
         if name == "triton-packed":  # Its queries see every key.
@@ -93,7 +102,7 @@ class Engine:
 
     @property
     def fell_back(self) -> bool:
-        return "triton" in self.distrusted
+        return "triton" in self.distrusted or "vector" in self.distrusted
 
     def with_softcap(self, softcap: float | None) -> "Engine":
         """An engine that caps its scores, and reports to this one."""
@@ -113,7 +122,12 @@ class Engine:
         return engine
 
     def backend(self, device: torch.device, dtype: torch.dtype, width: int, value_width: int) -> str:
-        """ "triton" or "torch". Asking for Triton where it cannot run is an error; losing it on a GPU warns."""
+        """ "triton", "vector" or "torch". Asking for one that cannot run is an error; losing Triton on a GPU warns."""
+        if self.requested == "vector" or (self.requested == "auto" and device.type == "cpu"):
+            reason = vector.why_not(device, dtype)
+            if reason is not None and self.requested == "vector":
+                raise OptionError(f"backend='vector' cannot run: {reason}. Use backend='auto' or 'torch'.")
+            return "vector" if reason is None else "torch"
         if self.requested == "torch" or (self.requested == "auto" and device.type != "cuda"):
             return "torch"
         reason = why_not_triton(device, dtype, width, value_width)
@@ -126,6 +140,28 @@ class Engine:
         )
         return "torch"
 
+    def backend_and_reason(
+        self, device: torch.device, dtype: torch.dtype, width: int, value_width: int
+    ) -> tuple[str, str]:
+        """The back end that runs such tensors, and why, for `report` and `doctor`."""
+        if self.fell_back:
+            return "torch", "a faster kernel failed its self-check"
+        name = self.backend(device, dtype, width, value_width)
+        if name == "vector":
+            return name, f"the C extension is built, and this CPU has {vector.EXTENSION.instruction_sets[0]}"
+        if name == self.requested:
+            return name, "it was asked for"
+        if name == "triton":
+            return name, "it is installed and supports this GPU"
+        reason = vector.why_not(device, dtype) if device.type == "cpu" else None
+        return name, reason or why_not_triton(device, dtype, width, value_width) or "Triton is for CUDA and ROCm GPUs"
+
+    def uses_vectors(self, q: Tensor) -> bool:
+        """Fake tensors have no memory for C to read, and a trace would leave out what C computes."""
+        if not q.is_cpu or type(q) is not Tensor or torch._C._is_tracing():
+            return False
+        return self.backend(q.device, q.dtype, q.shape[3], q.shape[3]) == "vector"
+
     def distrust(self, name: str, device: torch.device, reason: str, last_resort: bool = False) -> None:
         """Act on a failed self-check: warn if another kernel may take over, else raise."""
         message = f"The {name} kernel failed its self-check on {device}: {reason}."
@@ -136,7 +172,23 @@ class Engine:
         _warn_once(f"{message} The next kernel runs instead, which may be slower.")
         self.distrusted.add(name)
 
+    def _takes_vector_kernel(self, q: Tensor, piece: Piece, mask: Mask, blocks: BlockList | None) -> bool:
+        if not self.uses_vectors(q):
+            return False
+        suits_sdpa = blocks is None and piece.is_plain and mask.is_causal_only(q.shape[2], piece.start)
+        if suits_sdpa and self.requested == "auto" and cpu_choice.sdpa_is_faster(q, piece):
+            return False
+        reason = failure("vector", Problem.of(q, piece, mask, blocks))
+        if reason is not None:
+            self.distrust("vector", q.device, reason)
+        return reason is None
+
+    def _capped(self, mask: Mask) -> Mask:
+        return mask if self.softcap is None else replace(mask, softcap=self.softcap)
+
     def kernel(self, q: Tensor, piece: Piece, mask: Mask, blocks: BlockList | None) -> str:
+        if self._takes_vector_kernel(q, piece, mask, blocks):
+            return "vector"
         value_width = piece.values.shape[3]
         names = ["torch"]
         if self.backend(q.device, q.dtype, q.shape[3], value_width) == "triton":
@@ -156,7 +208,7 @@ class Engine:
     def attend_piece(
         self, q: Tensor, piece: Piece, scale: float, mask: Mask, blocks: BlockList | None = None
     ) -> Partial:
-        mask = mask if self.softcap is None else replace(mask, softcap=self.softcap)
+        mask = self._capped(mask)
         name = self.kernel(q, piece, mask, blocks)
         self.used.add(name.removesuffix("-packed"))
         return run_kernel(name, q, piece, scale, mask, blocks)
@@ -170,6 +222,9 @@ class Engine:
         """
         if len(source.pieces) == 1 and not source.pieces[0].on_host:
             return self.attend_piece(q, source.pieces[0], scale, mask, blocks)
+        if source.is_resident and self._takes_vector_kernel(q, source.pieces[0], self._capped(mask), blocks):
+            self.used.add("vector")
+            return vector_attention.attend(q, source.pieces, scale, self._capped(mask), blocks)
         seen = source.cut(mask.offset - mask.window + 1 if mask.position is None else 0, mask.offset + q.shape[2])
         if not seen.pieces:
             return nothing(q, source.pieces[0].values.shape[3])
@@ -182,7 +237,7 @@ class Engine:
             if stay:
                 assert seen.link is not None
                 seen.link.drain()
-                host = Engine("torch").with_softcap(self.softcap)
+                host = Engine("torch" if self.requested == "torch" else "auto").with_softcap(self.softcap)
                 host_mask = replace(mask, valid=None if mask.valid is None else mask.valid.cpu())
                 if mask.position is not None:
                     host_mask = replace(host_mask, offset=int(mask.position), position=None)

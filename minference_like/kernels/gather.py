@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from . import devices, selfcheck
+from .decode.vector import as_columns
 from .engine import Engine
 from .launching import Launch, power_of_two, strides
-from .masks import cdiv
+from .masks import Mask, cdiv
+from .merge import Partial
 from .packed import Packed, pack
 from .pieces import Piece, Source, plain
 
@@ -148,6 +150,17 @@ class Gatherer:
                 target[:, :, : x.shape[2]] = x
             self.kept = kept
         return Piece(found[0], stored if isinstance(stored, int) else found[1])
+
+    def attend(
+        self, q: Tensor, positions: Tensor, is_read: Tensor, scale: float, engine: Engine, keep: bool = False
+    ) -> Partial:
+        """Attention of one query to the tokens at `positions` where `is_read`, which is [batch, count].
+
+        The vector kernel reads them where they lie. Other kernels get a copy, from `take`.
+        """
+        if self.source.is_resident and engine.uses_vectors(q):
+            return engine.attend(q, self.source, scale, Mask(self.source.stop), as_columns(positions, is_read))
+        return engine.attend_piece(q, self.take(positions, keep), scale, Mask(positions.shape[2], valid=is_read))
 
     def take_from(self, start: int, positions: Tensor) -> Piece:
         """`take`, with positions counted from `start`."""

@@ -1,4 +1,4 @@
-"""Choosing the back end of block selection, which proves itself on a GPU as the attention kernels do."""
+"""Choosing the back end of block selection, which proves itself as the attention kernels do."""
 
 import functools
 from types import ModuleType
@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import devices, selection, selfcheck, triton_selector
+from . import devices, selfcheck, triton_selector
 from .engine import Engine
 from .fp8 import Fp8Keys
 from .paged import PagedPiece
-from .selection import Budget, Chunk
+from .selection import reference, vector
+from .selection.reference import Budget, Chunk
 
 
 class Problem(NamedTuple):
@@ -29,8 +30,8 @@ class Problem(NamedTuple):
     page: int = 0  # The page size, if the keys are in pages.
 
 
-def _compare(problem: Problem) -> str | None:
-    """Each Triton step gets the same input as the PyTorch step, which runs on the CPU."""
+def _compare(steps: ModuleType, problem: Problem) -> str | None:
+    """Each of the `steps` gets the same input as the PyTorch step, which runs on the CPU."""
     device, dtype, group, width, probes, per_head, padded, fp8, softcap, page = problem
     generator = torch.Generator().manual_seed(0)
 
@@ -43,55 +44,64 @@ def _compare(problem: Problem) -> str | None:
         random(chunk.keys) > -1 if padded else None,
         random(2 * group, chunk.query_blocks, chunk.key_blocks),
     )
-    table, found = selection.new_table(q, chunk), selection.new_table(q.to(device), chunk)
+    table, found = reference.new_table(q, chunk), reference.new_table(q.to(device), chunk)
     q[0, 0, 30] *= 2.5  # An outlier.
     (positions, outliers, summary), sampled = (
-        selection.sample(q, scale, chunk),
-        triton_selector.sample(q.to(device), scale, chunk),
+        reference.sample(q, scale, chunk),
+        steps.sample(q.to(device), scale, chunk),
     )
     if not (sampled.positions.cpu().equal(positions) and torch.allclose(sampled.summary.cpu(), summary, 0.02, 1e-3)):
         return "its probes are wrong on a test input"
-    selection.score(q, positions, k, 0, scale, chunk, valid, table)
+    reference.score(q, positions, k, 0, scale, chunk, valid, table)
     keys: Tensor | Fp8Keys | PagedPiece = k.to(device)
     if page:
         keys = PagedPiece.scattered(k.to(device), k.to(device), page)
     if fp8:
         keys = Fp8Keys.empty(k.to(device), chunk.keys)
         keys.writing(k.to(device), 0).run()
-    triton_selector.score(
+    steps.score(
         q.to(device), sampled.positions, keys, 0, scale, chunk, None if valid is None else valid.to(device), found
     )
     errors = (found.cpu() - table)[..., : chunk.offset // 64]
     # FP8 keeps four bits of each number, and moves all of a probe's scores by the centre's.
     if not (errors - errors.mean(-1, keepdim=True)).abs().max() <= (1.0 if fp8 else 0.01):
         return "its block scores are wrong on a test input"
-    if not torch.allclose(
-        triton_selector.products(q.to(device), q.to(device).mT).cpu(), selection.products(q, q.mT), 2e-3, 0.1
-    ):
+    if not torch.allclose(steps.products(q.to(device), q.to(device).mT).cpu(), reference.products(q, q.mT), 2e-3, 0.1):
         return "its matrix products are wrong on a test input"
     inputs = table.to(device), guesses.to(device)
-    levels = selection.rank(table, guesses, selection.normalise(table, guesses, outliers, chunk), chunk, per_head)
-    ranked = triton_selector.rank(*inputs, triton_selector.normalise(*inputs, sampled.outliers, chunk), chunk, per_head)
+    levels = reference.rank(table, guesses, reference.normalise(table, guesses, outliers, chunk), chunk, per_head)
+    ranked = steps.rank(*inputs, steps.normalise(*inputs, sampled.outliers, chunk), chunk, per_head)
     if (ranked.cpu() - levels).abs().max() > 1:
         return "its ranking of blocks is wrong on a test input"
-    budget = Budget(selection.level_of(0.5), 2, 0.25, shared=True)
-    chosen = triton_selector.choose(levels.to(device), chunk, budget, dtype)
-    pairs = zip(selection.choose(levels, chunk, budget, dtype), chosen, strict=True)
+    budget = Budget(reference.level_of(0.5), 2, 0.25, shared=True)
+    chosen = steps.choose(levels.to(device), chunk, budget, dtype)
+    pairs = zip(reference.choose(levels, chunk, budget, dtype), chosen, strict=True)
     return None if all(ours.equal(theirs.cpu()) for ours, theirs in pairs) else "its lists are wrong on a test input"
 
 
 @functools.cache
-def failure(problem: Problem) -> str | None:
-    """Why the Triton kernels cannot be trusted with this kind of problem, or None if they can."""
-    with devices.HOST:  # Whatever the caller's default device is.
-        return selfcheck.verdict(functools.partial(_compare, problem))
+def failure(problem: Problem, steps: ModuleType = triton_selector) -> str | None:
+    """Why those kernels cannot be trusted with this kind of problem, or None if they can."""
+    with selfcheck.unobserved():
+        return selfcheck.verdict(functools.partial(_compare, steps, problem))
 
 
-def steps_for(engine: Engine, problem: Problem, needs_fp8: bool) -> tuple[ModuleType, bool]:
-    """`triton_selector` or `selection`, and whether it may score in FP8."""
+def _steps_on_a_cpu(engine: Engine, problem: Problem) -> ModuleType:
+    """The vector kernels get a paged cache as plain tiles, and run the same code for a group of any size."""
+    reason = failure(problem._replace(page=0, group=min(problem.group, 3)), vector)
+    if reason is None:
+        return vector
+    engine.distrust("vector", problem.device, reason)
+    return reference
+
+
+def steps_for(engine: Engine, q: Tensor, problem: Problem, needs_fp8: bool) -> tuple[ModuleType, bool]:
+    """The module that has the steps of selection, and whether it may score in FP8."""
+    if engine.uses_vectors(q):
+        return _steps_on_a_cpu(engine, problem), False
     device, width = problem.device, problem.width
     if engine.backend(device, problem.dtype, width, min(width, 512)) != "triton":
-        return selection, False
+        return reference, False
     if not devices.is_real_card(device):
         return triton_selector, problem.fp8
     if problem.fp8:
@@ -101,4 +111,4 @@ def steps_for(engine: Engine, problem: Problem, needs_fp8: bool) -> tuple[Module
     if (reason := failure(problem._replace(fp8=False))) is None:
         return triton_selector, False
     engine.distrust("triton", device, reason)
-    return selection, False
+    return reference, False

@@ -1,12 +1,15 @@
-"""A back end proves itself on a small input, against float64, before it is trusted with a GPU."""
+"""A back end proves itself on a small input, against float64, before it is trusted."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
+from . import devices
 from .fp8 import Fp8Keys
 from .masks import BlockList, Mask, cdiv
 from .merge import Partial
@@ -88,13 +91,20 @@ def sample(
     return q, piece, problem.width**-0.5, mask, blocks
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Work on samples of our own, apart from the caller's default device, autocast on the CPU and dispatch modes."""
+    with _disable_current_modes(), torch.autocast("cpu", enabled=False), devices.HOST:
+        yield
+
+
 def verdict(check: Callable[[], str | None]) -> str | None:
     """What `check` finds wrong with a kernel, or the error that it raised. Running out of memory is no verdict."""
     try:
         return check()
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # Compilers, drivers and imports each fail with types of their own.
+        if devices.is_out_of_memory(error):
+            raise
         return f"{type(error).__name__}: {str(error).strip()[-200:]}"
 
 

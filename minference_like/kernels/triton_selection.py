@@ -1,20 +1,21 @@
-"""The Triton kernels of block selection. `selection.py` defines what they compute."""
+"""The Triton kernels of block selection. `selection/reference.py` defines what they compute."""
 
 import triton
 import triton.language as tl
 
-from . import masks, selection
+from . import masks
+from .selection import reference
 from .triton_fp8 import to_fp8
 from .triton_softcap import soft_cap
 
 BLOCK, END = tl.constexpr(masks.BLOCK), tl.constexpr(masks.END)
-EVEN, PER_OCTAVE = tl.constexpr(selection.EVEN), tl.constexpr(selection.PER_OCTAVE)
-FORCED, UNSEEN = tl.constexpr(selection.FORCED), tl.constexpr(selection.UNSEEN)
-NEAREST, NO_KEY = tl.constexpr(selection.NEAREST), tl.constexpr(selection.NO_KEY)
-RECENT_SHARE, RECENT_MOST = tl.constexpr(selection.RECENT_SHARE), tl.constexpr(selection.RECENT_MOST)
-PROBED, SHARED, GUESSED = map(tl.constexpr, (selection.PROBED, selection.SHARED, selection.GUESSED))
-OUTLIER, TINY = tl.constexpr(selection.OUTLIER), tl.constexpr(selection.TINY)
-ROUNDING = tl.constexpr(selection.ROUNDING)
+EVEN, PER_OCTAVE = tl.constexpr(reference.EVEN), tl.constexpr(reference.PER_OCTAVE)
+FORCED, UNSEEN = tl.constexpr(reference.FORCED), tl.constexpr(reference.UNSEEN)
+NEAREST, NO_KEY = tl.constexpr(reference.NEAREST), tl.constexpr(reference.NO_KEY)
+RECENT_SHARE, RECENT_MOST = tl.constexpr(reference.RECENT_SHARE), tl.constexpr(reference.RECENT_MOST)
+PROBED, SHARED, GUESSED = map(tl.constexpr, (reference.PROBED, reference.SHARED, reference.GUESSED))
+OUTLIER, TINY = tl.constexpr(reference.OUTLIER), tl.constexpr(reference.TINY)
+ROUNDING = tl.constexpr(reference.ROUNDING)
 
 
 @triton.jit

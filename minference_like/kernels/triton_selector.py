@@ -1,15 +1,16 @@
-"""The steps of `selection.py`, with the same signatures, as one Triton launch each."""
+"""The steps of `selection/reference.py`, with the same signatures, as one Triton launch each."""
 
 import torch
 from torch import Tensor
 
-from . import devices, selection, tiles
+from . import devices, tiles
 from .fp8 import Fp8Keys
 from .launching import Launch, power_of_two, strides
 from .masks import cdiv
 from .paged import PagedPiece
 from .pieces import plain
-from .selection import Budget, Choice, Chunk, Norms, Sample
+from .selection import reference
+from .selection.reference import Budget, Choice, Chunk, Norms, Sample
 from .triton_backend import split_width
 
 _RUN = 8192  # Keys that one program scores.
@@ -17,10 +18,10 @@ _RUN = 8192  # Keys that one program scores.
 
 def sample_launch(q: Tensor, scale: float, chunk: Chunk) -> Launch:
     batch, heads, _, width = q.shape
-    positions = q.new_empty(selection.table_shape(q, chunk)[:-1], dtype=torch.int32)
+    positions = q.new_empty(reference.table_shape(q, chunk)[:-1], dtype=torch.int32)
     outliers = positions.new_empty(batch, heads, chunk.query_blocks)
     settings = dict(
-        mean_scale=2.0 * scale, spread_scale=2 * scale * selection.OPTIMISM / width**0.5,
+        mean_scale=2.0 * scale, spread_scale=2 * scale * reference.OPTIMISM / width**0.5,
         queries=chunk.queries, offset=chunk.offset, **strides("q", q, "bht"),
         GROUP=chunk.group, PROBES=chunk.probes, ROWS=power_of_two(chunk.probes, 2), WIDTH=width, STEP=64, num_warps=4,
     )  # fmt: skip
@@ -98,7 +99,7 @@ def _place(chunk: Chunk) -> dict[str, int]:
 def products(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` in fp32. cuBLAS does that on tensor cores, with no wider copy of 16-bit inputs."""
     if not a.is_cuda or a.element_size() != 2 or torch.version.hip:
-        return selection.products(a, b)
+        return reference.products(a, b)
     return torch.bmm(a.flatten(0, 1), b.flatten(0, 1), out_dtype=torch.float32).unflatten(0, a.shape[:2])
 
 
@@ -152,7 +153,7 @@ def rank(table: Tensor, guesses: Tensor, norms: Norms, chunk: Chunk, per_head: b
 
 def choose_launch(levels: Tensor, chunk: Chunk, budget: Budget, dtype: torch.dtype) -> Launch:
     batch, lists, count, _ = levels.shape
-    sharing, entries = lists if budget.shared else 1, budget.entries(chunk, lists)
+    sharing, entries = budget.sharing(lists), budget.entries(chunk, lists)
     choice = Choice(
         levels.new_empty(batch, lists, count, entries, dtype=torch.int32),
         levels.new_empty(levels.shape, dtype=dtype),

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import devices, packed_backend, selfcheck
+from .decode.vector import rough_scores
 from .engine import Engine
 from .launching import Launch, power_of_two, strides
 from .masks import capped, cdiv
@@ -65,6 +66,14 @@ class RoughKeys(NamedTuple):
 Vote = Callable[[Tensor, RoughKeys, Tensor, Tensor, float, float | None], Tensor]
 
 
+def _summed_shares(products: Tensor, valid: Tensor, known: Tensor, scale: float, softcap: float | None) -> Tensor:
+    """`products` is [batch, KV heads, group, tokens], and is overwritten."""
+    hidden = ~valid[:, None]
+    scores = capped(products.mul_(scale), softcap).masked_fill_(hidden[:, :, None], -torch.inf)
+    shares = torch.cat([scores, known.float().reshape(*products.shape[:3], 1)], 3).softmax(3)
+    return shares[..., :-1].sum(2).masked_fill_(hidden, -1.0)
+
+
 def in_pytorch(q: Tensor, keys: RoughKeys, valid: Tensor, known: Tensor, scale: float, softcap: float | None) -> Tensor:
     batch, kv_heads, groups, channels = keys.step.shape
     rows = F.pad(q.float(), (0, channels - q.shape[3])).reshape(batch, kv_heads, 1, -1, channels)
@@ -79,10 +88,12 @@ def in_pytorch(q: Tensor, keys: RoughKeys, valid: Tensor, known: Tensor, scale: 
         stepped = (rows * step[:, :, :, None]).unflatten(4, (keys.planes, -1)).div_(places).transpose(3, 4)
         found = (stepped @ numbers.mT).sum(3) + rows @ low[..., None].float()
         parts.append(found.transpose(2, 3).flatten(3))
-    hidden = ~valid[:, None]
-    scores = capped(torch.cat(parts, 3).mul_(scale), softcap).masked_fill_(hidden[:, :, None], -torch.inf)
-    shares = torch.cat([scores, known.float().reshape(batch, kv_heads, -1, 1)], 3).softmax(3)
-    return shares[..., :-1].sum(2).masked_fill_(hidden, -1.0)
+    return _summed_shares(torch.cat(parts, 3), valid, known, scale, softcap)
+
+
+def in_vectors(q: Tensor, keys: RoughKeys, valid: Tensor, known: Tensor, scale: float, softcap: float | None) -> Tensor:
+    products = rough_scores(q, *keys).unflatten(1, (keys.codes.shape[1], -1))
+    return _summed_shares(products, valid, known, scale, softcap)
 
 
 def score_launch(
@@ -137,8 +148,10 @@ def in_triton(q: Tensor, keys: RoughKeys, valid: Tensor, known: Tensor, scale: f
 
 
 @functools.cache
-def failure(device: torch.device, dtype: torch.dtype, group: int, width: int, softcap: float | None) -> str | None:
-    """Why the Triton kernels cannot be trusted with this kind of problem, or None if they can."""
+def failure(
+    device: torch.device, dtype: torch.dtype, group: int, width: int, softcap: float | None, vote: Vote = in_triton
+) -> str | None:
+    """Why those kernels cannot be trusted with this kind of problem, or None if they can."""
 
     def check() -> str | None:
         generator = torch.Generator().manual_seed(0)
@@ -150,15 +163,20 @@ def failure(device: torch.device, dtype: torch.dtype, group: int, width: int, so
         rest = random(9 * GROUP) > -1, 6 + random(2 * group, 1)
         expected = in_pytorch(q, keys, *rest, width**-0.5, softcap)
         moved = RoughKeys(*(x.to(device) for x in keys))
-        found = in_triton(q.to(device), moved, rest[0].to(device), rest[1].to(device), width**-0.5, softcap)
+        found = vote(q.to(device), moved, rest[0].to(device), rest[1].to(device), width**-0.5, softcap)
         return None if torch.allclose(found.cpu().float(), expected, 0.03, 0) else "its votes are wrong on a test input"
 
-    with devices.HOST, torch.autocast(device.type, enabled=False):
+    with selfcheck.unobserved(), torch.autocast(device.type, enabled=False):
         return selfcheck.verdict(check)
 
 
 def voter(q: Tensor, kv_heads: int, engine: Engine) -> Vote:
     width = q.shape[3]
+    if engine.uses_vectors(q):
+        reason = failure(q.device, q.dtype, min(q.shape[1] // kv_heads, 3), width, engine.softcap, in_vectors)
+        if reason is None:
+            return in_vectors
+        engine.distrust("vector", q.device, reason)
     if engine.backend(q.device, q.dtype, width, min(width, 512)) != "triton":
         return in_pytorch
     if devices.is_real_card(q.device) and (

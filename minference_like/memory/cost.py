@@ -9,7 +9,7 @@ from torch import nn
 
 from ..errors import OptionError
 from ..kernels.masks import BLOCK
-from ..kernels.selection import Chunk
+from ..kernels.selection.reference import Chunk
 from ..loading import meta_model
 from ..patches.dual_chunk import DualChunk
 from ..patches.inspection import inspect_model

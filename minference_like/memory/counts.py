@@ -6,7 +6,7 @@ Tests hold these formulas against what a model does on fake tensors.
 from typing import NamedTuple
 
 from ..kernels.masks import BLOCK, cdiv
-from ..kernels.selection import LEVELS, NEAREST, Budget, Chunk
+from ..kernels.selection.reference import LEVELS, NEAREST, Budget, Chunk
 from ..patterns.sparse import Sparse, selection_products
 from ..patterns.tally import SAMPLE_GROWTH
 from .shape import LayerShape

@@ -142,7 +142,7 @@ class Placer:
         try:
             store.move(on_host)
         except (RuntimeError, MemoryError) as error:
-            if on_host or not usage.is_out_of_memory(error):
+            if on_host or not devices.is_out_of_memory(error):
                 raise
             warn(
                 "Ran out of memory while a cache layer returned to the GPU. It stays on the host, which makes "

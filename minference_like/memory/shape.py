@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..caches import Geometry, Policy
 from ..kernels.gather import kept_room
 from ..kernels.pieces import SEGMENT
-from ..kernels.selection import table_bytes
+from ..kernels.selection.reference import table_bytes
 
 KEPT_EXPANDED = 2**14  # Tokens of a latent layer that stay expanded from one chunk of a prompt to the next.
 

@@ -96,8 +96,3 @@ class PeakMemory:
     def __exit__(self, *error: object) -> None:
         self._done.set()
         self.bytes = max(self.bytes, used_bytes(self.device), high_water_bytes(self.device))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error) if isinstance(error, RuntimeError) else ""
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in text or "can't allocate memory" in text

@@ -77,8 +77,8 @@ def _check_options(spec: ModelSpec, options: Options) -> None:
     for shape in set(shape_of(spec, dtype.itemsize, spec.shards).layers):
         if shape.lossy:
             options.policy.check_geometry(shape.geometry)
-        if options.backend == "triton" and shape.heads:
-            Engine("triton").backend(device_of(spec.modules[0]), dtype, *shape.geometry[1:3])
+        if options.backend != "auto" and shape.heads:
+            Engine(options.backend).backend(device_of(spec.modules[0]), dtype, *shape.geometry[1:3])
     if options.policy.skims and not options.policy.takes_sinks and any(layer.sinks for layer in lossy):
         raise OptionError(
             f"{type(options.policy).__name__} decodes without this model's attention sinks. Choose another kv, or "
@@ -163,7 +163,7 @@ def patch(
         chunk_size: Tokens per step over the whole batch. By default it follows the device and its memory.
         max_memory: "79GiB" or {0: "76GiB", "cpu": "100GiB"}, weights included. By default the devices are asked.
         dense_below: Shorter contexts run dense under every pattern. 0 turns that off.
-        backend: "auto", "triton" or "torch".
+        backend: "auto", "triton" (GPUs), "vector" (CPUs) or "torch".
         progress: Whether to show a bar. By default, on long prompts in a terminal or notebook.
         cpu_embedding: Keep the embedding table on the host.
         fuse: By default a prompt's RMS norms are fused on a GPU. True also compiles the MLPs, and False fuses nothing.
@@ -206,7 +206,9 @@ def report(model: nn.Module) -> Report:
         raise UnsupportedCallError(
             "This model is not patched, so there is no report. Call minference_like.patch(model) first."
         )
-    last = found.report or Report(
-        Engine(found.options.backend).backend(device_of(found.spec.modules[0]), found.spec.decoder.dtype, 128, 128)
-    )
+    last = found.report
+    if last is None:
+        device = device_of(found.spec.modules[0])
+        backend, reason = Engine(found.options.backend).backend_and_reason(device, found.spec.decoder.dtype, 128, 128)
+        last = Report(backend, backend_reason=reason)
     return replace(last, decode_density=found.decode_density, accepted=found.accepted)

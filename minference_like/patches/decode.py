@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..caches import recurrent
 from ..caches.store import Store
-from ..kernels import library
+from ..kernels import devices, library
 from ..kernels.engine import Engine, run_kernel
 from ..kernels.gather import Gatherer
 from ..kernels.host import host_is_faster
@@ -19,7 +19,6 @@ from ..kernels.masks import Mask
 from ..kernels.merge import Partial, merge, with_sinks
 from ..kernels.packed import Packed
 from ..kernels.pieces import Piece, Source
-from ..memory import usage
 from ..memory.placement import device_of
 from ..patterns import Context, decoding
 from ..patterns.decoding import Columns, Layout, Reading
@@ -39,7 +38,7 @@ def layer(forward: Callable[..., Any], call: Call, layer: LayerSpec, hidden: Ten
     try:
         return step.run(forward, hidden, kwargs)
     except (RuntimeError, MemoryError) as error:
-        if spec.shards > 1 or not usage.is_out_of_memory(error):
+        if spec.shards > 1 or not devices.is_out_of_memory(error):
             raise
         cause = str(error)
     if layer.recurrent:

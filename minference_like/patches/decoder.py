@@ -97,10 +97,11 @@ def _check_range(call: Call) -> None:
 def _report(call: Call, prefill: Prefill, seconds: float, record: int) -> Report:
     spec, engine, device = call.patch.spec, call.engine, prefill.layer_devices[0]
     widest = max(spec.layers, key=lambda layer: layer.head_dim)
-    backend = engine.backend(device, spec.decoder.dtype, widest.head_dim, widest.value_dim)
+    backend, reason = engine.backend_and_reason(device, spec.decoder.dtype, widest.head_dim, widest.value_dim)
     now = usage.high_water_bytes(device)
     return Report(
-        backend="torch" if engine.fell_back else backend,
+        backend=backend,
+        backend_reason=reason,
         kernels=tuple(sorted(engine.used)),
         density=call.tally.density,
         tokens=call.metadata.real_tokens,

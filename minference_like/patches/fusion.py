@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from ..errors import NumericsError, warn
 from ..kernels import devices
-from ..memory import usage
 from .call import CURRENT
 from .hooks import forward_hooks
 from .state import Patch
@@ -85,7 +84,7 @@ def _forward(
             _compare(original, fused, module, x)
         result = fused(module, x)
     except Exception as error:  # Compilers fail with types of their own, and may do so on any new kind of input.
-        if usage.is_out_of_memory(error):
+        if devices.is_out_of_memory(error):
             raise
         if not any(type(other) is type(module) and not sound for (other, *_), sound in patch.fused.items()):
             reason = f"{type(error).__name__}: {str(error).strip()[:200]}"

@@ -99,7 +99,7 @@ class Prefill:
         try:
             work(*args)
         except (RuntimeError, MemoryError) as error:
-            if not (self.can_retry and usage.is_out_of_memory(error)):
+            if not (self.can_retry and devices.is_out_of_memory(error)):
                 raise
             cause = str(error)
         else:

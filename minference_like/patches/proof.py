@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from ..caches import Policy
 from ..errors import MinferenceError, MinferenceWarning, UnsupportedModelError
 from ..kernels import devices
-from ..memory import usage
 from ..memory.limits import Limits
 from ..memory.placement import device_of
 from ..patterns import Dense
@@ -187,7 +186,7 @@ def _failing_as(spec: ModelSpec, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if usage.is_out_of_memory(error):
+        if devices.is_out_of_memory(error):
             raise
         text = str(error).strip().split("\n")[0][:200]
         if isinstance(error, UnsupportedModelError):

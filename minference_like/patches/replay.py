@@ -11,7 +11,6 @@ from torch import Tensor
 from ..caches.state import CacheState
 from ..errors import warn
 from ..kernels import devices
-from ..memory import usage
 from ..memory.placement import device_of
 from . import refusals
 from .hooks import has_inner_hooks
@@ -136,7 +135,7 @@ class Replay:
                 if self.steps == 2:
                     raise
                 self._refuse(
-                    "memory is short" if usage.is_out_of_memory(error) else f"recording failed ({str(error)[:150]})"
+                    "memory is short" if devices.is_out_of_memory(error) else f"recording failed ({str(error)[:150]})"
                 )
                 return forward(**kwargs)
             finally:

@@ -8,7 +8,7 @@ from ..utils.units import show_bytes
 
 @dataclass(frozen=True, repr=False)
 class Report(Tabular):
-    backend: str  # "triton" or "torch".
+    backend: str  # "triton", "vector" or "torch".
     kernels: tuple[str, ...] = ()  # Those that ran, library kernels included.
     density: float = 1.0  # Key blocks computed, over those of dense causal attention.
     tokens: int = 0  # Over all rows, without padding.
@@ -21,6 +21,7 @@ class Report(Tabular):
     kept_mass: float = 1.0  # The share of their true attention that a sample of probe queries read.
     decode_density: float = 1.0  # The share of cached tokens whose values the last decoding step read.
     accepted: float | None = None  # The share of drafted tokens that verification kept. None if none were drafted.
+    backend_reason: str = ""  # Why that back end ran.
 
     @property
     def cache(self) -> str:
@@ -37,7 +38,8 @@ class Report(Tabular):
                     f"{self.tokens:,}, in chunks of {self.chunk_size:,}" if self.tokens else "no prompt has run yet",
                 ),
                 ("time", f"{self.seconds:.2f} s{speed}"),
-                ("back end", self.backend + (f" (kernels: {', '.join(self.kernels)})" if self.kernels else "")),
+                ("back end", self.backend + (f", because {self.backend_reason}" if self.backend_reason else "")),
+                *[("kernels", ", ".join(self.kernels))] * bool(self.kernels),
                 ("density", f"{self.density:.3f}"),
                 ("work", f"{self.work:.3f}"),
                 ("kept mass", f"{self.kept_mass:.3f}"),

@@ -11,7 +11,6 @@ from torch import Tensor
 from ..kernels import devices, votes
 from ..kernels.engine import Engine
 from ..kernels.gather import Gatherer
-from ..kernels.masks import Mask
 from ..kernels.merge import Partial
 from ..kernels.votes import GROUP, RoughKeys
 from ..utils.settings import check_int, check_number
@@ -139,7 +138,7 @@ def attend(
     kv_heads, columns = rough.codes.shape[1], reading.columns
     tokens.make_room_to_keep(reading.near.shape[1] + columns.most)
     near = reading.near[:, None].expand(-1, kv_heads, -1)
-    out, lse = engine.attend_piece(q, tokens.take(near), scale, Mask(near.shape[2], valid=reading.is_near))
+    out, lse = tokens.attend(q, near, reading.is_near, scale, engine)
     if not columns.most:
         return out, lse
     known = lse if sinks is None else torch.logaddexp(lse, sinks[:, None].to(lse.dtype))
@@ -150,4 +149,4 @@ def attend(
         is_read = is_read & F.pad(best.values[:, 0] >= 0, (near.shape[2], 0), value=True)
         positions = positions.where(is_read[:, None], -1)
     # Reading the near tokens again takes fewer launches than merging two results would.
-    return engine.attend_piece(q, tokens.take(positions, keep=True), scale, Mask(is_read.shape[1], valid=is_read))
+    return tokens.attend(q, positions, is_read, scale, engine, keep=True)

@@ -10,7 +10,7 @@ from ..kernels.engine import Engine
 from ..kernels.masks import BLOCK
 from ..kernels.paged import PagedPiece
 from ..kernels.pieces import Source
-from ..kernels.selection import table_bytes
+from ..kernels.selection.reference import table_bytes
 from .apply import attend
 from .base import Context
 from .means import OUTLINES, outline_width

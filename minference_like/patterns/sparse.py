@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..errors import OptionError
-from ..kernels import selection, selector
+from ..kernels import selector, triton_selector
 from ..kernels.fp8 import why_not_fp8
 from ..kernels.masks import BLOCK, BlockList, capped
 from ..kernels.paged import PagedPiece
-from ..kernels.selection import RECENT_MOST, Budget, Chunk, Norms, level_of
+from ..kernels.selection import reference
+from ..kernels.selection.reference import RECENT_MOST, Budget, Chunk, Norms, level_of
 from ..utils.settings import check_choice, check_int, check_number
 from .base import Context, Pattern, Selection
 from .key_copies import fp8_keys, key_tiles
@@ -108,12 +109,12 @@ class Sparse(Pattern):
         paged = piece if isinstance(piece := context.source.pieces[0], PagedPiece) else None
         form = valid is not None, in_fp8, chunk.softcap, paged.page if paged else 0
         problem = selector.Problem(q.device, q.dtype, group, width, probes, self.per_head, *form)
-        steps, in_fp8 = selector.steps_for(context.engine, problem, needs_fp8=self.fp8)
+        steps, in_fp8 = selector.steps_for(context.engine, q, problem, needs_fp8=self.fp8)
         copy = fp8_keys(context) if in_fp8 else None
 
-        table, outlines = selection.new_table(q, chunk), block_outlines(context)
+        table, outlines = reference.new_table(q, chunk), block_outlines(context)
         positions, outliers, summary = steps.sample(q, context.scale, chunk)
-        whole = copy or (None if steps is selection else paged)  # Only the Triton kernel reads pages in place.
+        whole = copy or (paged if steps is triton_selector else None)  # Only the Triton kernel reads pages in place.
         for start, keys in key_tiles(context) if whole is None else [(0, whole)]:
             steps.score(q, positions, keys, start, context.scale, chunk, valid, table)
         if context.sinks is not None:  # They take their share beside the first block, which is always read.

@@ -12,6 +12,7 @@ from .. import chat
 from ..caches.state import Generation
 from ..document.reading import ONE_SEQUENCE, patch_of
 from ..errors import DoesNotFitError, OptionError, warn
+from ..kernels import devices
 from ..kernels.masks import END
 from ..memory import usage
 from ..memory.placement import Spare
@@ -136,7 +137,7 @@ class Engine:
             try:
                 outcome = self._attempt(task, speak, cancelled, reuses)
             except (RuntimeError, MemoryError) as error:
-                if has_spoken or not reuses or not (isinstance(error, MemoryError) or usage.is_out_of_memory(error)):
+                if has_spoken or not reuses or not (isinstance(error, MemoryError) or devices.is_out_of_memory(error)):
                     raise
                 outcome = None
             if outcome is None:  # Out here, the traceback no longer holds the failed attempt's tensors.

@@ -1,4 +1,6 @@
-"""The steps by which `attn="sparse"` chooses key blocks, defined in PyTorch. `triton_selector.py` has them in Triton.
+"""The steps by which `attn="sparse"` chooses key blocks, defined in PyTorch.
+
+`triton_selector.py` has them in Triton, and `vector.py` for CPUs.
 
 1. `sample`: a few queries of each block become its probes.
 2. `score`: the probes meet every key. A key block's score is that of its best key.
@@ -21,9 +23,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import workers
-from .masks import BLOCK, END, BlockList, capped, cdiv, query_blocks
-from .merge import wide
+from .. import workers
+from ..masks import BLOCK, END, BlockList, capped, cdiv, query_blocks
+from ..merge import wide
 
 LEVELS, EVEN, PER_OCTAVE = 2**12, 2**11, 64  # Levels count doublings of the share, with an even share in the middle.
 FORCED, UNSEEN = LEVELS - 1, -1  # The levels of blocks that are always read, and of those that no query sees.
@@ -93,9 +95,18 @@ class Budget(NamedTuple):
     def blocks(self, seen: int) -> int:
         return min(seen, self.base + int(self.share * seen + ROUNDING))
 
+    def sharing(self, lists: int) -> int:
+        """How many of a query block's lists pool their room."""
+        return lists if self.shared else 1
+
+    def rooms(self, levels: Tensor) -> Tensor:
+        """[query blocks]: the key blocks that each pool may read."""
+        seen = (levels[0, 0] != UNSEEN).sum(-1)
+        return self.sharing(levels.shape[1]) * (self.base + (self.share * seen + ROUNDING).long()).minimum(seen)
+
     def entries(self, chunk: Chunk, lists: int) -> int:
         """The most that one list can hold. One more for each list covers rounding, and four the forced blocks."""
-        room = (self.blocks(chunk.key_blocks) + 1) * (lists if self.shared else 1)
+        room = (self.blocks(chunk.key_blocks) + 1) * self.sharing(lists)
         return min(chunk.key_blocks, max(room, NEAREST + 2))
 
 
@@ -103,6 +114,12 @@ class Choice(NamedTuple):
     starts: Tensor  # As in `BlockList`.
     unread: Tensor  # [batch, lists, query blocks, key blocks]: the block size where one is seen but not listed, else 0.
     read: Tensor  # [batch, lists, query blocks]: listed keys times the block's queries.
+
+    @classmethod
+    def of(cls, starts: Tensor, skipped: Tensor, counts: Tensor, chunk: Chunk, dtype: torch.dtype) -> "Choice":
+        """`skipped` is true where a block is seen but not listed, and `counts` holds the length of each list."""
+        first, last = query_blocks(chunk.offset, chunk.queries, BLOCK, starts.device)
+        return cls(starts, skipped.to(dtype) * BLOCK, counts * (last - first + 1) * BLOCK)
 
 
 def table_shape(q: Tensor, chunk: Chunk) -> tuple[int, ...]:
@@ -277,16 +294,14 @@ def rank(table: Tensor, guesses: Tensor, norms: Norms, chunk: Chunk, per_head: b
 def choose(levels: Tensor, chunk: Chunk, budget: Budget, dtype: torch.dtype) -> Choice:
     """`dtype` is that of `unread`. Among blocks of one level, the earlier list and then the earlier block wins."""
     batch, lists, count, blocks = levels.shape
-    sharing = lists if budget.shared else 1
+    sharing = budget.sharing(lists)
     pooled = levels.unflatten(1, (-1, sharing)).transpose(2, 3).flatten(3).int()
-    seen = (levels[0, 0] != UNSEEN).sum(-1, keepdim=True)
-    room = sharing * (budget.base + (budget.share * seen + ROUNDING).long()).minimum(seen)
+    room = budget.rooms(levels)[:, None]
     places = torch.arange(sharing * blocks, device=levels.device)
     best = (pooled.long() * len(places) - places).topk(min(len(places), sharing * (budget.blocks(blocks) + 1))).indices
     wanted = (places[: best.shape[-1]] < room).expand_as(best)
     keep = torch.zeros_like(pooled, dtype=torch.bool).scatter_(-1, best, wanted)
     keep = (keep & (pooled >= budget.level)) | (pooled == FORCED)
     keep = keep.unflatten(3, (sharing, blocks)).transpose(2, 3).flatten(1, 2)
-    first, last = query_blocks(chunk.offset, chunk.queries, BLOCK, levels.device)
     starts = BlockList.from_keep(keep).starts[..., : budget.entries(chunk, lists)].contiguous()
-    return Choice(starts, ((levels != UNSEEN) & ~keep).to(dtype) * BLOCK, keep.sum(-1) * (last - first + 1) * BLOCK)
+    return Choice.of(starts, (levels != UNSEEN) & ~keep, keep.sum(-1), chunk, dtype)

@@ -1,0 +1,49 @@
+"""Launching the vector kernel for attention on a CPU. It reads all pieces of a cache in one call, quantised or not."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import vector
+from ..masks import END, BlockList, Mask
+from ..merge import Partial
+from ..packed import Packed
+from ..pieces import Piece
+
+
+def _fields(x: Packed) -> tuple[Any, ...]:
+    return x.codes, x.step, x.low, x.bits, x.group, x.per_channel, x.width, x.tokens, x.skip, x.floating
+
+
+def scoring_arguments(q: Tensor, pieces: Sequence[Piece], scale: float, mask: Mask) -> tuple[Any, ...]:
+    """What `read_scoring` in arguments.c takes."""
+    described = []
+    for piece in pieces:
+        keys, values = piece.keys, piece.values
+        if isinstance(keys, Packed) and isinstance(values, Packed):
+            described.append((piece.start, _fields(keys), _fields(values)))
+        else:
+            described.append((piece.start, keys, values))  # type: ignore[arg-type]
+    offset = mask.offset if mask.position is None else int(mask.position)
+    return q, tuple(described), scale, mask.softcap or 0.0, offset, mask.window, mask.sink, mask.local, mask.valid
+
+
+def _list_arguments(blocks: BlockList) -> tuple[Any, ...]:
+    starts = blocks.starts
+    if starts.dtype == torch.int64:  # It is what `torch.arange` gives a user's pattern.
+        starts = starts.clamp(-END, END).int()
+    return starts, blocks.span, blocks.rows, blocks.unread
+
+
+def attend(q: Tensor, pieces: Sequence[Piece], scale: float, mask: Mask, blocks: BlockList | None = None) -> Partial:
+    """The output is laid out as a model wants it, with the tokens before the heads."""
+    batch, heads, queries, _ = q.shape
+    stored_values = pieces[0].stored_values
+    value_dim = stored_values if isinstance(stored_values, int) else stored_values.shape[3]
+    out = q.new_empty(batch, queries, heads, value_dim).transpose(1, 2)
+    lse = q.new_empty(batch, heads, queries, dtype=torch.float32)
+    lists = None if blocks is None else _list_arguments(blocks)
+    vector.run("attend", scoring_arguments(q, pieces, scale, mask), lists, out, lse)
+    return out, lse

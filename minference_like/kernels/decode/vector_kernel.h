@@ -1,0 +1,92 @@
+// Scoring the 2-bit copy of the keys, for a sparse decoding step. `RoughKeys` in votes.py describes the format.
+//
+// A key is `low + step * code`, so its score is the query times `low`, plus the codes times `query * step`.
+// The codes at one place within the words form a plane. In scratch memory each plane is padded to whole vectors.
+#pragma once
+
+#include "narrow.h"
+
+enum { GROUPS_OF_A_TASK = 16 }; // Each group has BLOCK tokens.
+
+static int64_t planes_of(const RoughScoring *problem) { return problem->codes.dtype == UINT8 ? 4 : 8; }
+
+static int64_t floats_of_a_key(const RoughScoring *problem) {
+    return planes_of(problem) * padded(problem->codes.shape[3]);
+}
+
+INLINE void unpack_planes(float *to, const char *row, int64_t stride, int64_t words, int planes) {
+    const int64_t word_bytes = planes / 4;
+    for (int token = 0; token < BLOCK; token++, row += stride, to += planes * padded(words)) {
+        for (int64_t at = 0; at < words; at += LANES) {
+            Vector spare;
+            const void *from =
+                whole_vector_at(row + at * word_bytes, (words - at) * word_bytes, LANES * word_bytes, &spare);
+            Words codes = word_bytes == 1 ? load_bytes(from) : load_shorts(from);
+            UNROLLED
+            for (int plane = 0; plane < planes; plane++)
+                store(to + plane * padded(words) + at, to_floats(codes >> 2 * plane & 3));
+        }
+    }
+}
+
+// Read `count` channels of any dtype into the order of the planes. Channels past those are 0.
+static void load_by_plane(float *to, const RoughScoring *problem, const char *from, Dtype dtype, int64_t count) {
+    const int64_t words = problem->codes.shape[3];
+    memset(to, 0, (size_t)floats_of_a_key(problem) * sizeof(float));
+    for (int64_t first = 0; first < count; first += words, to += padded(words))
+        load_row(to, from + first * itemsize_of(dtype), dtype, least(words, count - first));
+}
+
+static void rough_task(const void *context, int64_t index, void *memory) {
+    const RoughScoring *problem = context;
+    const int64_t kv_heads = problem->codes.shape[1];
+    const int64_t heads = problem->q.shape[1] / kv_heads;
+    const int64_t groups = problem->step.shape[2];
+    const int64_t parts = ceiling_division(groups, GROUPS_OF_A_TASK);
+    const int64_t first = index % parts * GROUPS_OF_A_TASK;
+    const int64_t kv_head = index / parts % kv_heads;
+    const int64_t batch_row = index / parts / kv_heads;
+    const int64_t floats = floats_of_a_key(problem);
+
+    float *scratch = memory;
+    float *queries = take_floats(&scratch, heads * floats);
+    float *codes = take_floats(&scratch, BLOCK * floats);
+    float *steps = take_floats(&scratch, floats);
+    float *lows = take_floats(&scratch, floats);
+    float *stepped = take_floats(&scratch, floats);
+    for (int64_t head = 0; head < heads; head++) {
+        const char *query = address(&problem->q, batch_row, kv_head * heads + head, 0);
+        load_by_plane(queries + head * floats, problem, query, problem->q.dtype, problem->q.shape[3]);
+    }
+    for (int64_t group = first; group < least(first + GROUPS_OF_A_TASK, groups); group++) {
+        const char *rows = address(&problem->codes, batch_row, kv_head, group * BLOCK);
+        if (planes_of(problem) == 4)
+            unpack_planes(codes, rows, problem->codes.stride[2], problem->codes.shape[3], 4);
+        else
+            unpack_planes(codes, rows, problem->codes.stride[2], problem->codes.shape[3], 8);
+        const int64_t channels = problem->step.shape[3];
+        load_by_plane(steps, problem, address(&problem->step, batch_row, kv_head, group), problem->step.dtype,
+                      channels);
+        load_by_plane(lows, problem, address(&problem->low, batch_row, kv_head, group), problem->low.dtype, channels);
+
+        for (int64_t head = 0; head < heads; head++) {
+            const float *query = queries + head * floats;
+            Vector low_products = splat(0);
+            for (int64_t at = 0; at < floats; at += LANES) {
+                store(stepped + at, load(query + at) * load(steps + at));
+                low_products += load(query + at) * load(lows + at);
+            }
+            float of_lows = sum_of_lanes(low_products);
+            float *scores = address(&problem->scores, batch_row, kv_head * heads + head, group * BLOCK);
+            for (int token = 0; token < BLOCK; token += LANES)
+                store(scores + token, multiply_keys(stepped, floats, codes + token * floats, floats) + of_lows);
+        }
+    }
+}
+
+static bool score_rough_keys(const RoughScoring *problem) {
+    const int64_t kv_heads = problem->codes.shape[1];
+    int64_t parts = ceiling_division(problem->step.shape[2], GROUPS_OF_A_TASK);
+    int64_t rows = problem->q.shape[1] / kv_heads + BLOCK + 3;
+    return run_tasks(rough_task, problem, problem->q.shape[0] * kv_heads * parts, 4 * rows * floats_of_a_key(problem));
+}

@@ -1,0 +1,1 @@
+"""Choosing the key blocks that a sparse prefill reads."""
