@@ -91,8 +91,10 @@ static KeyTile new_key_tile(const Scoring *scoring, float **scratch) {
 }
 
 INLINE void widen(float *to, const char *from, int64_t stride, int64_t count, int64_t head_dim, Dtype dtype) {
-    for (int64_t token = 0; token < count; token++)
+    for (int64_t token = 0; token < count; token++) {
+        prefetch_row(from + token * stride, stride, head_dim * itemsize_of(dtype));
         load_row(to + token * padded(head_dim), from + token * stride, dtype, head_dim);
+    }
 }
 
 // Write `count` tokens from `first` on as padded rows of floats.

@@ -162,21 +162,24 @@ static float *take_zeros(float **scratch, int64_t count) {
 
 static void run_narrow(const Plan *plan, const Place *place, int64_t kv_head, KeyTile *keys, float *scratch) {
     const Scoring *scoring = &plan->problem->scoring;
-    float *queries[MOST_NARROW_ROWS];
+    const int64_t stride = padded(scoring->q.shape[3]);
+    float *queries = take_floats(&scratch, place->rows * stride);
     int32_t positions[MOST_NARROW_ROWS];
     Softmax softmaxes[MOST_NARROW_ROWS];
     for (int row = 0; row < place->rows; row++) {
         Row query = row_of(plan, place, row);
-        queries[row] = take_floats(&scratch, scoring->q.shape[3]);
-        load_row(queries[row], query.numbers, scoring->q.dtype, scoring->q.shape[3]);
+        load_row(queries + row * stride, query.numbers, scoring->q.dtype, scoring->q.shape[3]);
         positions[row] = query.position;
         softmaxes[row] = (Softmax){.best = NO_SCORE, .sums = take_zeros(&scratch, scoring->value_dim)};
     }
     for (Walk walk = walk_of(plan, place); find_tile(&walk, keys);) {
         load_tile(keys, scoring, place->batch_row, kv_head);
         fill_last_vector(keys);
-        for (int row = 0; row < place->rows; row++)
-            attend_narrow(scoring, queries[row], positions[row], keys, &softmaxes[row]);
+        for (int row = 0; row < place->rows; row += ROWS_AT_ONCE) {
+            int count = (int)least(ROWS_AT_ONCE, place->rows - row);
+            attend_narrow(scoring, (Rows){queries + row * stride, stride}, positions + row, count, keys,
+                          softmaxes + row);
+        }
     }
     for (int row = 0; row < place->rows; row++)
         finish_row(plan, place, row, softmaxes[row]);

@@ -76,7 +76,10 @@ typedef struct {
 
 // The sums of `count` rows stay in registers, since the last three arguments are constants wherever this is inlined.
 INLINE void multiply_rows(const Product *product, int64_t first, int count, int vectors, bool paired) {
-    Vector sums[6][ROW_VECTORS] = {0};
+    Vector sums[6][ROW_VECTORS];
+    UNROLLED
+    for (int i = 0; i < count * vectors; i++)
+        sums[i / vectors][i % vectors] = splat(0);
     const float *left = product->left + first * product->across;
     for (int64_t k = 0; k < product->depth; k++, left += product->along) {
         UNROLLED

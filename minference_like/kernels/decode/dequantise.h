@@ -3,11 +3,9 @@
 
 #include "../vector/rows.h"
 
-// LANES codes of a row of `bytes` bytes, from that channel on.
-INLINE Vector load_codes(const char *row, int64_t bytes, int64_t channel, int bits, bool floating) {
-    Vector spare;
-    int64_t first = channel * bits / 8;
-    const void *codes = whole_vector_at(row + first, bytes - first, LANES * bits / 8, &spare);
+// LANES codes of a row, from that channel on. The row must have that many.
+INLINE Vector load_codes(const char *row, uint64_t channel, int bits, bool floating) {
+    const char *codes = row + channel * (uint64_t)bits / 8;
     if (floating) { // Moved into an fp16, the bits of an FP8 number stand for a 256th of it.
         Words numbers = load_bytes(codes);
         return from_halves((numbers & 0x80) << 8 | (numbers & 0x7F) << 7) * 256;
@@ -50,34 +48,50 @@ static void load_scales(StoredHead from, int64_t token, float *steps, float *low
 INLINE void dequantise_by_channel(float *to, StoredHead from, int64_t first, int64_t count, float *scales, int bits,
                                   bool floating) {
     const Stored *stored = from.stored;
-    const int64_t stride = padded(stored->head_dim);
-    const int64_t bytes = stored->data.shape[3];
+    const int64_t head_dim = stored->head_dim;
+    const int64_t stride = padded(head_dim);
+    const int64_t row_stride = stored->data.stride[2];
+    const char *row = address(&stored->data, from.batch_row, from.head, first);
     float *steps = scales;
     float *lows = scales + stride;
     int64_t scales_last_until = first;
-    for (int64_t token = first; token < first + count; token++, to += stride) {
+    for (int64_t token = first; token < first + count; token++, row += row_stride, to += stride) {
         if (token == scales_last_until) {
             load_scales(from, token, steps, lows);
             scales_last_until = stored->per_channel ? (token / stored->group + 1) * stored->group : token + 1;
         }
-        const char *row = address(&stored->data, from.batch_row, from.head, token);
-        for (int64_t at = 0; at < stride; at += LANES)
-            store(to + at, load_codes(row, bytes, at, bits, floating) * load(steps + at) + load(lows + at));
+        prefetch_row(row, row_stride, head_dim * bits / 8);
+        int64_t at = 0;
+        for (; at + LANES <= head_dim; at += LANES)
+            store(to + at, load_codes(row, at, bits, floating) * load(steps + at) + load(lows + at));
+        if (at < head_dim) {
+            char last_codes[LANES] = {0};
+            memcpy(last_codes, row + at * bits / 8, (size_t)ceiling_division((head_dim - at) * bits, 8));
+            store(to + at, load_codes(last_codes, 0, bits, floating) * load(steps + at) + load(lows + at));
+        }
     }
 }
 
 // For values whose groups of channels are whole vectors.
 INLINE void dequantise_by_token(float *to, StoredHead from, int64_t first, int64_t count, int bits, bool floating) {
-    const Stored stored = *from.stored; // A copy, so that the compiler need not read it again after every store.
-    for (int64_t token = first; token < first + count; token++, to += stored.head_dim) {
-        const char *row = address(&stored.data, from.batch_row, from.head, token);
-        const void *steps = address(&stored.step, from.batch_row, from.head, token);
-        const void *lows = address(&stored.low, from.batch_row, from.head, token);
-        for (int64_t group = 0, at = 0; at < stored.head_dim; group++) {
-            float step = load_number(steps, stored.step.dtype, group);
-            float low = load_number(lows, stored.low.dtype, group);
-            for (int64_t stop = least(at + stored.group, stored.head_dim); at < stop; at += LANES)
-                store(to + at, load_codes(row, stored.data.shape[3], at, bits, floating) * step + low);
+    const Stored *stored = from.stored;
+    const int64_t head_dim = stored->head_dim;
+    const int64_t row_stride = stored->data.stride[2];
+    for (int64_t group = 0, start = 0; start < head_dim; group++, start += stored->group) {
+        const int64_t stop = least(start + stored->group, head_dim);
+        float steps[BLOCK];
+        float lows[BLOCK];
+        for (int64_t i = 0; i < count; i++) {
+            steps[i] =
+                load_number(address(&stored->step, from.batch_row, from.head, first + i), stored->step.dtype, group);
+            lows[i] =
+                load_number(address(&stored->low, from.batch_row, from.head, first + i), stored->low.dtype, group);
+        }
+        const char *row = address(&stored->data, from.batch_row, from.head, first);
+        for (int64_t i = 0; i < count; i++, row += row_stride) {
+            prefetch(row, BLOCK * row_stride + start * bits / 8);
+            for (int64_t at = start; at < stop; at += LANES)
+                store(to + i * head_dim + at, load_codes(row, at, bits, floating) * steps[i] + lows[i]);
         }
     }
 }
@@ -91,7 +105,7 @@ INLINE void dequantise_as(float *to, StoredHead from, int64_t first, int64_t cou
         dequantise_by_channel(to, from, stored->skip + first, count, scales, bits, floating);
 }
 
-// Write `count` tokens from `first` on as padded rows of floats. `scales` is scratch memory for two more such rows.
+// Write up to BLOCK tokens from `first` on as padded rows of floats. `scales` is scratch memory for two more such rows.
 // Each format gets a copy of the loops of its own, with its constants folded in.
 static void dequantise(float *to, StoredHead from, int64_t first, int64_t count, float *scales) {
     if (from.stored->floating)

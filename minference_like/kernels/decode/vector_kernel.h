@@ -37,6 +37,16 @@ static void load_by_plane(float *to, const RoughScoring *problem, const char *fr
         load_row(to, from + first * itemsize_of(dtype), dtype, least(words, count - first));
 }
 
+// Write the query times the steps to `stepped`, and return the query's product with the lows.
+static float apply_scales(float *stepped, const float *query, const float *steps, const float *lows, int64_t floats) {
+    Vector products = splat(0);
+    for (int64_t at = 0; at < floats; at += LANES) {
+        store(stepped + at, load(query + at) * load(steps + at));
+        products += load(query + at) * load(lows + at);
+    }
+    return sum_of_lanes(products);
+}
+
 static void rough_task(const void *context, int64_t index, void *memory) {
     const RoughScoring *problem = context;
     const int64_t kv_heads = problem->codes.shape[1];
@@ -53,7 +63,7 @@ static void rough_task(const void *context, int64_t index, void *memory) {
     float *codes = take_floats(&scratch, BLOCK * floats);
     float *steps = take_floats(&scratch, floats);
     float *lows = take_floats(&scratch, floats);
-    float *stepped = take_floats(&scratch, floats);
+    float *stepped = take_floats(&scratch, ROWS_AT_ONCE * floats);
     for (int64_t head = 0; head < heads; head++) {
         const char *query = address(&problem->q, batch_row, kv_head * heads + head, 0);
         load_by_plane(queries + head * floats, problem, query, problem->q.dtype, problem->q.shape[3]);
@@ -69,17 +79,19 @@ static void rough_task(const void *context, int64_t index, void *memory) {
                       channels);
         load_by_plane(lows, problem, address(&problem->low, batch_row, kv_head, group), problem->low.dtype, channels);
 
-        for (int64_t head = 0; head < heads; head++) {
-            const float *query = queries + head * floats;
-            Vector low_products = splat(0);
-            for (int64_t at = 0; at < floats; at += LANES) {
-                store(stepped + at, load(query + at) * load(steps + at));
-                low_products += load(query + at) * load(lows + at);
+        for (int64_t head = 0; head < heads; head += ROWS_AT_ONCE) {
+            int count = (int)least(ROWS_AT_ONCE, heads - head);
+            float of_lows[ROWS_AT_ONCE];
+            for (int row = 0; row < count; row++)
+                of_lows[row] =
+                    apply_scales(stepped + row * floats, queries + (head + row) * floats, steps, lows, floats);
+            float of_codes[ROWS_AT_ONCE][BLOCK];
+            multiply_keys(of_codes, (Rows){stepped, floats}, count, (Rows){codes, floats}, BLOCK);
+            for (int row = 0; row < count; row++) {
+                float *scores = address(&problem->scores, batch_row, kv_head * heads + head + row, group * BLOCK);
+                for (int token = 0; token < BLOCK; token++)
+                    scores[token] = of_codes[row][token] + of_lows[row];
             }
-            float of_lows = sum_of_lanes(low_products);
-            float *scores = address(&problem->scores, batch_row, kv_head * heads + head, group * BLOCK);
-            for (int token = 0; token < BLOCK; token += LANES)
-                store(scores + token, multiply_keys(stepped, floats, codes + token * floats, floats) + of_lows);
         }
     }
 }
@@ -87,6 +99,6 @@ static void rough_task(const void *context, int64_t index, void *memory) {
 static bool score_rough_keys(const RoughScoring *problem) {
     const int64_t kv_heads = problem->codes.shape[1];
     int64_t parts = ceiling_division(problem->step.shape[2], GROUPS_OF_A_TASK);
-    int64_t rows = problem->q.shape[1] / kv_heads + BLOCK + 3;
+    int64_t rows = problem->q.shape[1] / kv_heads + BLOCK + 2 + ROWS_AT_ONCE;
     return run_tasks(rough_task, problem, problem->q.shape[0] * kv_heads * parts, 4 * rows * floats_of_a_key(problem));
 }

@@ -17,6 +17,11 @@ INLINE Vector load(const float *from) {
 
 INLINE void store(float *to, Vector numbers) { memcpy(to, &numbers, sizeof numbers); }
 
+// A hint to fetch what lies that many bytes on. It is harmless if nothing does.
+INLINE void prefetch(const void *place, int64_t bytes) {
+    __builtin_prefetch((const void *)((uintptr_t)place + (uintptr_t)bytes), 0, 2);
+}
+
 INLINE Integers lane_numbers(void) {
     Integers numbers = {0};
     UNROLLED
@@ -43,12 +48,12 @@ INLINE float largest_lane(Vector numbers) {
     return numbers[0];
 }
 
-// Lane i of the result is the sum of the lanes of `vectors[i]`. The vectors are overwritten.
-INLINE Vector sum_of_each(Vector vectors[LANES]) {
+// Join `count` vectors into one, in order, by adding each `count` neighbouring lanes. The vectors are overwritten.
+INLINE Vector add_neighbours(Vector *vectors, int count) {
     UNROLLED
-    for (int count = LANES / 2; count >= 1; count /= 2) {
+    for (int left = count / 2; left >= 1; left /= 2) {
         UNROLLED
-        for (int i = 0; i < count; i++)
+        for (int i = 0; i < left; i++)
             vectors[i] = even_lanes(vectors[2 * i], vectors[2 * i + 1]) + odd_lanes(vectors[2 * i], vectors[2 * i + 1]);
     }
     return vectors[0];

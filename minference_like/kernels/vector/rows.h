@@ -12,6 +12,12 @@ INLINE float *take_floats(float **scratch, int64_t count) {
     return taken;
 }
 
+// Hint at the row that lies one block after this one, since the next tile mostly goes on where this one ends.
+INLINE void prefetch_row(const char *row, int64_t stride, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64)
+        prefetch(row, BLOCK * stride + at);
+}
+
 // Where fewer bytes are left than a vector reads, they are copied into `spare`, with zeros after them.
 INLINE const void *whole_vector_at(const char *from, int64_t bytes_left, int64_t bytes_read, Vector *spare) {
     if (__builtin_expect(bytes_left >= bytes_read, 1))
@@ -31,7 +37,10 @@ INLINE Vector load_numbers(const char *from, Dtype dtype, int64_t count) {
 
 // It fills `padded(count)` floats.
 INLINE void load_row(float *to, const void *from, Dtype dtype, int64_t count) {
-    for (int64_t at = 0; at < count; at += LANES)
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES)
+        store(to + at, load_numbers((const char *)from + at * itemsize_of(dtype), dtype, LANES));
+    if (at < count)
         store(to + at, load_numbers((const char *)from + at * itemsize_of(dtype), dtype, count - at));
 }
 
@@ -58,6 +67,7 @@ static void store_row(void *to, Dtype dtype, const float *from, int64_t count, f
             store_shorts(shorts, dtype == BFLOAT16 ? to_bfloat16(numbers) : to_halves(numbers));
             converted = shorts;
         }
-        memcpy((char *)to + at * itemsize_of(dtype), converted, (size_t)(least(LANES, count - at) * itemsize_of(dtype)));
+        memcpy((char *)to + at * itemsize_of(dtype), converted,
+               (size_t)(least(LANES, count - at) * itemsize_of(dtype)));
     }
 }

@@ -36,7 +36,9 @@ static void *aligned_memory(int64_t bytes) {
 }
 
 // It is worded as PyTorch's own error is, so that a prefill makes room and tries again.
-static void raise_out_of_memory(void) { PyErr_SetString(PyExc_RuntimeError, "The vector kernel can't allocate memory."); }
+static void raise_out_of_memory(void) {
+    PyErr_SetString(PyExc_RuntimeError, "The vector kernel can't allocate memory.");
+}
 
 void *allocate(int64_t bytes) {
     void *memory = aligned_memory(bytes);
