@@ -23,34 +23,52 @@ def _version(package: str) -> str:
         return "not installed"
 
 
+def _verdict(kernel: str, failure: str | None) -> str:
+    return f"{kernel} (FAILS: {failure})" if failure else f"{kernel} (self-check passed)"
+
+
 def _describe(device: Any) -> Iterator[tuple[str, str]]:
     import torch
 
-    from ..kernels import devices, engine, gather, library, votes
+    from ..kernels import devices, engine, gather, library, selector, votes
+    from ..kernels.attention import cpu_choice
+    from ..kernels.pieces import Piece
+    from ..kernels.selection import vector as vector_selection
     from ..kernels.selfcheck import Problem
     from ..memory import usage
 
     dtype = devices.best_dtype(device)  # The one that `load` chooses.
     name = f"{torch.cuda.get_device_name(device)} ({devices.architecture(device)}), " if device.type == "cuda" else ""
     yield f"device {device}", f"{name}{show_bytes(usage.free_bytes(device) or 0)} free"
-    reason = engine.why_not_triton(device, dtype) if device.type == "cuda" else "Triton is for CUDA and ROCm GPUs"
-    yield (
-        "  back end",
-        f"torch, because {reason}" if reason else "triton, because it is installed and supports this GPU",
-    )
-    own = ["torch"] if reason else ["triton", "torch"]
-    dense = library.candidates(torch.empty(1, 1, 1024, 128, dtype=dtype, device=device), 128) + own
+    backend, reason = engine.Engine().backend_and_reason(device, dtype, 128, 128)
+    yield "  back end", f"{backend}, because {reason}"
+    own = ["torch"] if backend == "torch" else [backend, "torch"]
+    q = torch.empty(1, 4, 1024, 128, dtype=dtype, device=device)
+    dense = library.candidates(q, 128) + own
+    if backend == "vector" and not cpu_choice.sdpa_is_faster(q, Piece(q[:, :1], 128)):
+        dense = ["vector", "cpu-sdpa", "torch"]
     for label, names, span in (("  dense", dense, 0), ("  sparse", own, 64)):
-        verdicts = ((name, engine.failure(name, Problem(device, dtype, 4, 128, 128, span=span))) for name in names)
-        yield (
-            label,
-            ", then ".join(f"{name} ({f'FAILS: {why}' if why else 'self-check passed'})" for name, why in verdicts),
-        )
-    if not reason:
-        packed = engine.failure("triton-packed", Problem(device, dtype, 4, 128, 128, decoding=True, bits=4))
-        why = votes.failure(device, dtype, 4, 128, None) or gather.failure(device, dtype, 128, 0, False)
-        for label, found in (("  quantised decoding", packed), ("  sparse decoding", why)):
-            yield label, f"triton ({f'FAILS: {found}' if found else 'self-check passed'})"
+        problem = Problem(device, dtype, 4, 128, 128, span=span)
+        yield label, ", then ".join(_verdict(name, engine.failure(name, problem)) for name in names)
+    if backend == "torch":
+        return
+    quantised = Problem(device, dtype, 4, 128, 128, decoding=True, bits=4)
+    selection = selector.Problem(device, dtype, 4, 128)
+    if backend == "vector":
+        failures = {
+            "selection": selector.failure(selection, vector_selection),
+            "quantised decoding": engine.failure("vector", quantised),
+            "sparse decoding": votes.failure(device, dtype, 4, 128, None, votes.in_vectors),
+        }
+    else:
+        failures = {
+            "selection": selector.failure(selection),
+            "quantised decoding": engine.failure("triton-packed", quantised),
+            "sparse decoding": votes.failure(device, dtype, 4, 128, None)
+            or gather.failure(device, dtype, 128, 0, False),
+        }
+    for label, failure in failures.items():
+        yield f"  {label}", _verdict(backend, failure)
 
 
 def _measure(device: Any) -> None:

@@ -146,21 +146,22 @@ class Engine:
         """The back end that runs such tensors, and why, for `report` and `doctor`."""
         if self.fell_back:
             return "torch", "a faster kernel failed its self-check"
-        name = self.backend(device, dtype, width, value_width)
-        if name == "vector":
-            return name, f"the C extension is built, and this CPU has {vector.EXTENSION.instruction_sets[0]}"
-        if name == self.requested:
-            return name, "it was asked for"
-        if name == "triton":
-            return name, "it is installed and supports this GPU"
-        reason = vector.why_not(device, dtype) if device.type == "cpu" else None
-        return name, reason or why_not_triton(device, dtype, width, value_width) or "Triton is for CUDA and ROCm GPUs"
+        if self.requested != "auto":
+            return self.requested, "it was asked for"
+        if device.type == "cuda":
+            reason = why_not_triton(device, dtype, width, value_width)
+            return ("torch", reason) if reason else ("triton", "it is installed and supports this GPU")
+        if device.type != "cpu":
+            return "torch", f"we have no kernels for {device.type}"
+        if reason := vector.why_not(device, dtype):
+            return "torch", reason
+        return "vector", f"the C extension is built, and this CPU has {vector.EXTENSION.instruction_sets[0]}"
 
     def uses_vectors(self, q: Tensor) -> bool:
         """Fake tensors have no memory for C to read, and a trace would leave out what C computes."""
-        if not q.is_cpu or type(q) is not Tensor or torch._C._is_tracing():
+        if self.requested not in ("auto", "vector") or not q.is_cpu or type(q) is not Tensor or torch._C._is_tracing():
             return False
-        return self.backend(q.device, q.dtype, q.shape[3], q.shape[3]) == "vector"
+        return vector.why_not(q.device, q.dtype) is None
 
     def distrust(self, name: str, device: torch.device, reason: str, last_resort: bool = False) -> None:
         """Act on a failed self-check: warn if another kernel may take over, else raise."""

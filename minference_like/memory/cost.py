@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,8 @@ from ..loading import meta_model
 from ..patches.dual_chunk import DualChunk
 from ..patches.inspection import inspect_model
 from ..patches.sizes import experts_per_token, shape_of
+from ..patches.spec import LayerSpec
+from ..patches.unread import selects_for
 from ..patterns import Dense
 from ..patterns.sparse import Sparse
 from ..utils.settings import check_number
@@ -66,12 +69,38 @@ def layers_of(config: Any, fuse: bool | None, quantised: str | None = None) -> l
         weights = sum(x.numel() for x in layer.module.parameters() if x.dim() > 1)
         intermediate = (active(layer.module) - active(layer.attention or nn.Identity())) // (3 * shape.hidden)
         rotary = min(shape.rotary, layer.head_dim)
-        found.append(Layer(sizes, shape.hidden, rotary, weights, active(layer.module), intermediate, fuse, share))
+        output_projection = layer.heads * (layer.value_dim or getattr(layer.attention, "v_head_dim", 0)) * shape.hidden
+        inputs = active(layer.attention or nn.Identity()) - output_projection
+        found.append(
+            Layer(sizes, shape.hidden, rotary, weights, active(layer.module), intermediate, fuse, share, inputs)
+        )
     return found
 
 
+class _Extent(Enum):
+    """How much of a layer runs for a prompt's earlier tokens, when only the last logits are wanted."""
+
+    WHOLE = auto()
+    THROUGH_ATTENTION = auto()  # Its pattern selects keys for the last query, and must see the earlier ones.
+    UNTIL_ATTENTION = auto()
+    NOTHING = auto()
+
+
+def _extents(config: Any, pattern: Sparse | None) -> list[_Extent]:
+    spec = inspect_model(meta_model(config))
+
+    def selects(layer: LayerSpec) -> bool:
+        return pattern is not None and layer.index in spec.lossy_layers and selects_for(pattern, 1)
+
+    first = spec.first_partial_layer(selects)
+    extents = [_Extent.WHOLE if layer.index < first else _Extent.NOTHING for layer in spec.layers]
+    if first < len(spec.layers) and spec.layers[first].attention is not None:
+        extents[first] = _Extent.THROUGH_ATTENTION if selects(spec.layers[first]) else _Extent.UNTIL_ATTENTION
+    return extents
+
+
 def _layer_stages(
-    layer: Layer, tokens: int, size: int, pattern: Sparse | None, density: float | None, gpu: Gpu
+    layer: Layer, extent: _Extent, tokens: int, size: int, pattern: Sparse | None, density: float | None, gpu: Gpu
 ) -> tuple[dict[str, float], float, float]:
     """For one layer over the whole prompt: the seconds of each stage, the key blocks read, and those that are seen."""
     total: dict[str, float] = defaultdict(float)
@@ -83,10 +112,21 @@ def _layer_stages(
         total[stage] += _seconds(count, gpu, share)
         total["launches"] += count.launches * gpu.launch_seconds
 
+    def add_tokenwise(linear: Count, elementwise: Count) -> None:
+        add("linear layers", linear, gpu.matmul_share)
+        add("norms, RoPE, activations", elementwise, 1.0)
+
     for start in range(0, tokens, size):
-        add("linear layers", counts.linear(layer, min(size, tokens - start)), gpu.matmul_share)
-        add("norms, RoPE, activations", counts.elementwise(layer, min(size, tokens - start)), 1.0)
-    cuts = {*range(0, tokens, size), tokens, *(pattern.cuts(0, tokens, tokens) if pattern else ())}
+        queries = min(size, tokens - start)
+        if extent is _Extent.WHOLE:
+            add_tokenwise(counts.linear(layer, queries), counts.elementwise(layer, queries))
+        elif extent is not _Extent.NOTHING:
+            add_tokenwise(*counts.until_attention(layer, queries))
+    if extent is not _Extent.WHOLE:  # The last token still runs through all of it.
+        add_tokenwise(counts.linear(layer, 1), counts.elementwise(layer, 1))
+    cuts = {tokens - 1, tokens}
+    if extent in (_Extent.WHOLE, _Extent.THROUGH_ATTENTION):
+        cuts = {*range(0, tokens, size), tokens, *(pattern.cuts(0, tokens, tokens) if pattern else ())}
     for start, stop in itertools.pairwise(sorted(cuts) if shape.heads else ()):
         probes, keys = pattern.probes(start) if pattern else 0, min(stop, window + stop - start)
         chunk = Chunk(keys - (stop - start), stop - start, keys, shape.heads // shape.geometry.kv_heads, probes, window)
@@ -108,7 +148,7 @@ def _layer_stages(
 def prefill_time(
     config_or_name: Any, tokens: int | str, gpu: Gpus = "h100", density: float | None = None, **options: Any
 ) -> ModelledTime:
-    """Model the prefill of one prompt in bf16. It needs no weights and no GPU, and measures nothing.
+    """Model one prompt's time to its first token, in bf16. It needs no weights and no GPU, and measures nothing.
 
     Args:
         config_or_name: A config, a model, a folder, a Hub id or a built-in shape, as for `plan`.
@@ -141,8 +181,10 @@ def prefill_time(
     total: dict[str, float] = defaultdict(float)
     read = seen = 0.0
     layers = layers_of(config, checked.fuse, setting.weights)
-    for layer, number in Counter(layers).items():
-        stages, own_read, own_seen = _layer_stages(layer, memory.tokens, memory.chunk_size, pattern, density, rates)
+    for (layer, extent), number in Counter(zip(layers, _extents(config, pattern), strict=True)).items():
+        stages, own_read, own_seen = _layer_stages(
+            layer, extent, memory.tokens, memory.chunk_size, pattern, density, rates
+        )
         for stage, seconds in stages.items():
             total[stage] += number * setting.rows * seconds / (1 if stage == "launches" else setting.shards)
         if layer.shape.lossy:

@@ -32,6 +32,7 @@ class Layer(NamedTuple):
     intermediate: int  # Elements of the MLP's activation for one token.
     fuse: bool | None
     stored: float = 1  # The bytes of its weights, over those that they would have unquantised.
+    input_weights: int = 0  # Of the projections that run before its attention.
 
     @property
     def key_width(self) -> int:
@@ -56,6 +57,16 @@ def elementwise(layer: Layer, tokens: int) -> Count:
     residuals, copies = 2 * layer.hidden * 6, layer.hidden * 4 + 2 * shape.geometry.token_bytes
     launches = (16 if stock_norms else 2) + 10 + (1 if layer.fuse else 2) + 2 + 3
     return Count(0, tokens * (norms + rotary + activation + residuals + copies), launches)
+
+
+def until_attention(layer: Layer, tokens: int) -> tuple[Count, Count]:
+    """`linear` and `elementwise` of a layer that stops once it has stored its keys and values."""
+    shape, stock_norms = layer.shape, layer.fuse is False
+    norm = layer.hidden * (36 if stock_norms else 4)
+    rotary = (shape.heads + shape.geometry.kv_heads) * layer.rotary * 20
+    copies = layer.hidden * 4 + 2 * shape.geometry.token_bytes
+    products = Count(2 * layer.input_weights * tokens, layer.input_weights * layer.stored * ITEMSIZE, launches=3)
+    return products, Count(0, tokens * (norm + rotary + copies), (8 if stock_norms else 1) + 10 + 3)
 
 
 def seen_blocks(chunk: Chunk) -> list[int]:

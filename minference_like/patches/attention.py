@@ -1,6 +1,7 @@
 """The attention function of a patched model: it writes a step's keys and values to the cache and attends to them."""
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from transformers import AttentionInterface
 from ..errors import UnsupportedCallError, UnsupportedModelError
 from ..kernels.merge import with_sinks
 from . import decode, eviction, images, latent, rows, static_step
-from .call import Queries, Step
+from .call import AttentionDone, Queries, Step
 from .static_step import StaticStep
 
 NAME = "minference_like"
@@ -58,6 +59,16 @@ def _check(module: nn.Module, step: Any, extra: dict[str, Any]) -> None:
         )
 
 
+def _only_wanted(step: Step, queries: Queries) -> tuple[Step, Queries]:
+    """Drop the queries whose output nobody reads, unless a pattern needs to see them."""
+    if step.wanted_from is None or (step.call.unread and step.call.unread.selects):
+        return step, queries
+    if step.wanted_from == step.stop:
+        raise AttentionDone(None)
+    wanted = queries.q[:, :, step.wanted_from - step.start :]
+    return replace(step, start=step.wanted_from), queries._replace(q=wanted)
+
+
 def _attend(step: Step, queries: Queries, k: Tensor, v: Tensor) -> Tensor:
     call, kv, spec = step.call, step.kv, step.call.patch.spec
     is_decoding = not call.is_prompt and not step.has_regions
@@ -71,6 +82,10 @@ def _attend(step: Step, queries: Queries, k: Tensor, v: Tensor) -> Tensor:
         kv.store.write(kv.as_piece(k, v, step.start), step.rows.start, call.metadata.batch, step.until)
     else:  # Under a device map, the layer that stored them may be on another GPU.
         queries = queries._replace(q=queries.q.to(kv.store.device))
+    if call.evicts and kv.store.policy.evicts and step.layer.stores_kv:
+        scoring = latent.absorb_query(step, queries.q) if step.layer.latent else queries.q
+        eviction.watch(step, queries._replace(q=scoring))
+    step, queries = _only_wanted(step, queries)
     if step.layer.latent:
         if call.is_prompt and rows.is_one_call(step) and latent.pays_to_expand(step):
             return latent.attend_expanded(step, queries)
@@ -78,8 +93,6 @@ def _attend(step: Step, queries: Queries, k: Tensor, v: Tensor) -> Tensor:
     if is_decoding:
         out = decode.attend(step, queries)
     else:
-        if call.evicts and kv.store.policy.evicts and step.layer.stores_kv:
-            eviction.watch(step, queries)
         out = with_sinks(images.look_ahead(step, queries, rows.attend_rows(step, queries)), queries.sinks)
     return latent.project_output(step, out.to(k.dtype)) if step.layer.latent else out
 
@@ -102,6 +115,8 @@ def attention(
         out = static_step.attention(step, q, key, value, scale, softcap, s_aux)
         return (latent.project_output(step, out) if step.layer.latent else out).transpose(1, 2), None
     _check(module, step, extra)
+    if step.known_output is not None:
+        return step.known_output, None
     call, kind, given, step.cache.given = step.call, query.device.type, step.cache.given, None
     if given is not None and (given[0] is not key or given[1] is not value):
         step.kv.note_own_format()
@@ -113,7 +128,11 @@ def attention(
     dtype = step.kv.store.dtype or wanted  # An earlier turn may have run in another precision.
     with torch.autocast(kind, enabled=False) if mixed else contextlib.nullcontext():  # Scores must stay in fp32.
         out = _attend(step, Queries(query.to(dtype), scale, engine, s_aux), key.to(dtype), value.to(dtype))
-    return out.to(query.device, wanted).transpose(1, 2), None
+    out = out.to(query.device, wanted).transpose(1, 2)
+    if step.wanted_from is not None:
+        unread = out.shape[1] - (step.stop - step.wanted_from)
+        raise AttentionDone(out[:, unread:].clone())
+    return out, None
 
 
 AttentionInterface.register(NAME, attention)

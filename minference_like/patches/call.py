@@ -25,6 +25,22 @@ from .state import Patch
 PLACEHOLDER = (0, 0, 0, 0)
 
 
+class Unread(NamedTuple):
+    """From `first_layer` on, nobody reads a layer's output in the columns before `until`."""
+
+    first_layer: int
+    until: int
+    selects: bool  # That layer's pattern must still see every query, to choose as it would in a whole run.
+
+
+class AttentionDone(Exception):
+    """Ends a layer's forward at its attention. `output` is that of the wanted tokens, if the chunk has any."""
+
+    def __init__(self, output: Tensor | None) -> None:
+        super().__init__()
+        self.output = output
+
+
 @dataclass
 class Call:
     patch: Patch
@@ -39,6 +55,7 @@ class Call:
     before: Checkpoint = field(init=False)
     prefill: Prefill | None = None  # None in a decoding step that needs no chunks.
     passing: "StepCache" = field(init=False)  # What the layers of a decoding step get as their cache.
+    unread: Unread | None = None  # What a prompt may leave out.
     layout: Layout | None = None  # What a sparse decoding step reads.
     readings: dict[torch.device, Reading] = field(default_factory=dict)
     is_plain_step: bool = False  # It decodes one token, and reads everything.
@@ -113,6 +130,8 @@ class Step:
     until: int  # The column up to which the layer's cache should make room.
     cache: StepCache
     attended: bool = False
+    wanted_from: int | None = None  # If set, attention raises `AttentionDone` with its output from this column on.
+    known_output: Tensor | None = None  # If set, attention has run already, and this was its output.
 
     @property
     def memo(self) -> LayerMemo:

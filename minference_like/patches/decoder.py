@@ -12,7 +12,7 @@ from ..kernels import devices
 from ..kernels.engine import Engine
 from ..kernels.masks import END
 from ..memory import usage
-from . import images, planning, refusals, static_step
+from . import images, planning, refusals, static_step, unread
 from .adoption import adopt, new_cache
 from .call import CURRENT, PLACEHOLDER, Call, StepCache
 from .compat import CACHE, take_cache
@@ -27,6 +27,7 @@ from .undo import by_name, without_gradients
 def _begin(patch: Patch, cache: Any, kwargs: dict[str, Any]) -> Call:
     """Check and plan the call, and rewrite `kwargs` for the stock forward."""
     batch, tokens = refusals.prompt_size(kwargs)
+    wanted = kwargs.pop(unread.WANTED, tokens)
     refusals.check_call(patch, kwargs)
     spec, keeps_cache = patch.spec, cache is not None
     cache = new_cache(spec) if cache is None else cache
@@ -64,6 +65,7 @@ def _begin(patch: Patch, cache: Any, kwargs: dict[str, Any]) -> Call:
     call.prefill = planning.plan_call(call, kwargs)
     if call.prefill is not None:
         refusals.check_chunks(call.prefill, spec, kwargs)
+        call.unread = unread.plan(call, wanted) if is_prompt and wanted < tokens else None
     elif tokens == 1 and call.layout is None and spec.dual_chunk is None and not policy.skims:
         call.is_plain_step = True
     patch.decode_density = 1.0 if call.layout is None else call.layout.density(past + 1)

@@ -12,7 +12,7 @@ from ..caches.state import ATTRIBUTE, Transaction
 from ..errors import InputError, UnsupportedCallError
 from ..kernels.devices import is_fake
 from ..memory.placement import device_of
-from . import refusals
+from . import refusals, unread
 from .compat import find_cache
 from .inspection import names_used
 from .lazy_logits import LazyLogits
@@ -169,6 +169,9 @@ def _forward(original: Callable[..., Any], patch: Patch, kwargs: dict[str, Any])
     eager = not spec.lazy_logits or spec.shards > 1 or refusals.asked_for("output_router_logits", kwargs, spec.config)
     eager |= labels is not None and "loss_function" not in names_used(model)  # It has a loss of its own.
     if eager or not (isinstance(keep, int) and keep == 0):
+        wanted = unread.wanted_tokens(spec, kwargs, tokens)
+        if wanted < tokens:
+            kwargs = {**kwargs, unread.WANTED: wanted}
         with torch.no_grad():
             return original(**kwargs)
     if labels is not None and labels.numel() != batch * tokens and kwargs.get("shift_labels") is None:

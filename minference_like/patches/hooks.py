@@ -1,10 +1,15 @@
-"""Finding the hooks that others have put on a model."""
+"""Finding the hooks that others have put on a model, and the forwards that they have replaced."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_modules
+
+# Transformers leaves its own hooks in place, which do nothing unless hidden states are asked for.
+# PyTorch's FLOP counter only notes which module is running.
+_IDLE = ("transformers.", "torch.utils.module_tracker")
 
 
 def forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:
@@ -20,5 +25,18 @@ def has_inner_hooks(model: nn.Module) -> bool:
 
 
 def foreign_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:
-    """Transformers leaves its own hooks in place. They do nothing unless hidden states are asked for."""
-    return [x for x in forward_hooks(modules) if not str(getattr(x, "__module__", "")).startswith("transformers.")]
+    """The hooks that may read or change what the modules compute."""
+    return [x for x in forward_hooks(modules) if not str(getattr(x, "__module__", "")).startswith(_IDLE)]
+
+
+def _is_from(package: str, code: object) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(f"{package}.")
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether this instance's forward was replaced, other than by our wrappers and accelerate's placement hook."""
+    is_placed = _is_from("accelerate", vars(module).get("_hf_hook"))
+    forward = vars(module).get("_old_forward" if is_placed else "forward")
+    while isinstance(forward, functools.partial) and _is_from("minference_like", forward.func):
+        forward = forward.args[0]
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward

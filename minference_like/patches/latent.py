@@ -15,7 +15,6 @@ from ..kernels.merge import merge, with_sinks
 from ..kernels.pieces import Piece
 from ..memory.shape import KEPT_EXPANDED
 from ..patterns import Context
-from . import eviction
 from .call import Queries, Step, current
 from .rows import tally_of
 from .state import Patch
@@ -81,8 +80,6 @@ def _expanded(step: Step, q: Tensor) -> Iterator[Piece]:
 
 def attend_expanded(step: Step, queries: Queries) -> Tensor:
     q, scale, engine, sinks = queries
-    if step.kv.store.policy.evicts and step.call.evicts:
-        eviction.watch(step, queries._replace(q=absorb_query(step, q)))
     tally_of(step).add(Context(q, step.source(), step.start, scale, engine), None)
     mask = Mask(step.start, step.window, valid=step.visible(q.device))
     return with_sinks(merge(engine.attend_piece(q, piece, scale, mask) for piece in _expanded(step, q)), sinks)

@@ -1,6 +1,7 @@
 """The wrapper around a decoder layer. A prompt goes through the layer's own forward one chunk at a time."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..caches import recurrent
 from ..kernels.masks import END
 from . import decode, eviction
-from .call import CURRENT, Call, LayerMemo, Step, StepCache
+from .call import CURRENT, AttentionDone, Call, LayerMemo, Step, StepCache
 from .compat import CACHE_NAMES
 from .prefill import Prefill
 from .spec import LayerSpec
@@ -65,6 +66,39 @@ def _finish(call: Call, index: int, memo: LayerMemo) -> None:
     kv.store.end_prompt()
 
 
+def _unread_columns(step: Step) -> int:
+    """How many of the chunk's first columns are left out. A few would not repay running the projections twice."""
+    unread = step.call.unread
+    if unread is None or step.layer.index < unread.first_layer:
+        return 0
+    count = min(unread.until, step.stop) - step.start
+    return count if 2 * count >= step.stop - step.start else 0
+
+
+def _run_wanted(forward: Callable[..., Any], step: Step, unread: int, hidden: Tensor, kwargs: dict[str, Any]) -> Any:
+    """Run a chunk whose first `unread` columns of output nobody reads. Those keep the layer's input.
+
+    A layer that needs every token first runs up to its attention. It then runs again for the wanted tokens alone, and
+    its attention gives back what it found the first time.
+    """
+    assert step.call.unread is not None
+    start, attended = step.start + unread, None
+    if step.layer.index == step.call.unread.first_layer:
+        try:
+            replace(step, wanted_from=start).run(forward, hidden, kwargs)
+        except AttentionDone as done:
+            attended = done.output
+    if start == step.stop:
+        return hidden
+    rows, columns = slice(0, len(hidden)), slice(unread, hidden.shape[1])
+    kwargs = {name: _sliced(x, hidden.shape, rows, columns, None) for name, x in kwargs.items()}
+    wanted = replace(step, start=start, cache=StepCache(step.call.cache, start), known_output=attended)
+    result = wanted.run(forward, hidden[:, columns].contiguous(), kwargs)
+    output = result[0] if isinstance(result, tuple) else result
+    whole = torch.cat([hidden[:, :unread].to(output), output], 1)
+    return (whole, *result[1:]) if isinstance(result, tuple) else whole
+
+
 def _in_chunks(
     forward: Callable[..., Any], call: Call, prefill: Prefill, layer: LayerSpec, hidden: Tensor, kwargs: dict[str, Any]
 ) -> Any:
@@ -87,7 +121,9 @@ def _in_chunks(
         if part is not hidden:
             own = {name: _sliced(x, hidden.shape, rows, columns, device) for name, x in kwargs.items()}
         until, cache = stop if slides else metadata.length, StepCache(call.cache, start)
-        result = Step(call, layer, rows, start, stop, until, cache).run(forward, part, own)
+        step = Step(call, layer, rows, start, stop, until, cache)
+        unread = _unread_columns(step)
+        result = _run_wanted(forward, step, unread, part, own) if unread else step.run(forward, part, own)
         output, rest = (result[0], result[1:]) if isinstance(result, tuple) else (result, None)
         if call.is_prompt:
             if layer.stores_kv and rows.stop == metadata.batch and not slides:

@@ -71,17 +71,22 @@ def _cases(spec: ModelSpec) -> list[_Case]:
     ]
 
 
-def _run(spec: ModelSpec, case: _Case) -> tuple[Tensor, Any]:
-    """The logits or hidden states of all turns, and the cache."""
-    model, cache, outputs, start = spec.head or spec.entry, new_cache(spec, with_layers=True), [], 0
+def _turns(spec: ModelSpec, case: _Case, cache: Any, **more: Any) -> Iterator[Any]:
+    """The model's output for each turn."""
+    model, start = spec.head or spec.entry, 0
     for width in case.turns:
         stop = start + width
         inputs = {"input_ids": case.ids[:, start:stop], "attention_mask": case.mask[:, :stop], CACHE: cache}
         if case.positions is not None:
             inputs["position_ids"] = case.positions[:, start:stop]
-        outputs.append(model(**inputs, use_cache=True, return_dict=True)[0][:, :].clone())
+        yield model(**inputs, **more, use_cache=True, return_dict=True)
         start = stop
-    return torch.cat(outputs, 1), cache
+
+
+def _run(spec: ModelSpec, case: _Case) -> tuple[Tensor, Any]:
+    """The logits or hidden states of all turns, and the cache."""
+    cache = new_cache(spec, with_layers=True)
+    return torch.cat([output[0][:, :].clone() for output in _turns(spec, case, cache)], 1), cache
 
 
 class _Trace:
@@ -229,7 +234,24 @@ def _prove(spec: ModelSpec) -> ModelSpec:
             if cause := _cause(layer, stock, ours, case):
                 raise refusal(spec.top, f"layer {layer.index} {cause}")
 
-    return _as_measured(_leanest(spec, careful, cases[0], expected[0]), cache)
+    leanest = _leanest(spec, careful, cases[0], expected[0])
+    return _as_measured(replace(leanest, skips_unread=_can_skip_unread(leanest, cases[0])), cache)
+
+
+def _can_skip_unread(spec: ModelSpec, case: _Case) -> bool:
+    """Whether all that the model returns beside its last logits stays the same when unread work is left out."""
+
+    def returned(skips_unread: bool) -> list[Tensor]:
+        with _patched(replace(spec, skips_unread=skips_unread), case):
+            outputs = _turns(spec, case, new_cache(spec, with_layers=True), logits_to_keep=1)
+            return [x.float() for output in outputs for x in output.values() if isinstance(x, Tensor)]
+
+    if spec.head is None:
+        return False
+    with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
+        pairs = zip(returned(True), returned(False), strict=True)
+        return all((ours - whole).norm() <= _tolerance(spec) * whole.norm() for ours, whole in pairs)
+    return False
 
 
 def _leanest(spec: ModelSpec, careful: ModelSpec, case: _Case, stock: Tensor) -> ModelSpec:

@@ -10,16 +10,17 @@ from ..kernels.merge import Partial, merge, nothing
 from ..kernels.pieces import Source
 from ..patterns import Context, Dense, Pattern
 from ..patterns.apply import Tally, attend
-from .call import Queries, Step
+from .call import Call, Queries, Step
 from .dual_chunk import Region
+from .spec import LayerSpec
 
 _SHORT = 1024  # Below this many keys, one masked call for the batch beats a call for each row.
 _DENSE = Dense()
 
 
-def _pattern(step: Step, row: int) -> Pattern:
-    call, options = step.call, step.call.patch.options
-    if not call.is_prompt or step.layer.index not in call.patch.spec.lossy_layers:
+def pattern_of(call: Call, layer: LayerSpec, row: int) -> Pattern:
+    options = call.patch.options
+    if not call.is_prompt or layer.index not in call.patch.spec.lossy_layers:
         return _DENSE
     if call.metadata.counts[row] < options.dense_below or (call.metadata.past and options.later_turns_dense):
         return _DENSE
@@ -27,7 +28,9 @@ def _pattern(step: Step, row: int) -> Pattern:
 
 
 def is_dense(step: Step) -> bool:
-    return all(isinstance(_pattern(step, row), Dense) for row in range(step.rows.start, step.rows.stop))
+    return all(
+        isinstance(pattern_of(step.call, step.layer, row), Dense) for row in range(step.rows.start, step.rows.stop)
+    )
 
 
 def tally_of(step: Step) -> Tally:
@@ -53,7 +56,7 @@ def _runs(step: Step, q: Tensor, first: int, start: int) -> Iterator[list[Region
 
 def _aligned(step: Step, row: int, start: int, queries: Queries, source: Source) -> Partial:
     """Rows like `row`, whose first token is in column `start`, as they would run alone. No query is left padding."""
-    metadata, pattern, q = step.call.metadata, _pattern(step, row), queries.q
+    metadata, pattern, q = step.call.metadata, pattern_of(step.call, step.layer, row), queries.q
     first = step.stop - q.shape[2]
     valid = metadata.valid_on(q.device) if metadata.has_gaps(row, step.stop) else None
     if valid is not None and not isinstance(pattern, Dense):  # Padding must have no say in what is read.

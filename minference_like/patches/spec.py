@@ -1,5 +1,6 @@
 """What a model is made of, and what each layer does with earlier tokens. It is found once and then only read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -89,6 +90,7 @@ class ModelSpec:
     can_move_hidden: bool  # Between its layers, the decoder never brings the hidden states together with a weight.
     in_place: bool = True  # It never reads a layer's input again, so the layer's output may take its place.
     lazy_logits: bool = True  # The head can run on its own, on hidden states that were kept.
+    skips_unread: bool = True  # Under `logits_to_keep`, nothing reads the last layer's output for the other tokens.
 
     @property
     def top(self) -> Any:
@@ -129,6 +131,19 @@ class ModelSpec:
             (x.path, x.family, x.settings, x.modules, [y.attention for y in x.layers]) for x in (self, other)
         )
         return mine == theirs
+
+    def first_partial_layer(self, selects: Callable[[LayerSpec], bool]) -> int:
+        """The first layer whose output is needed only for the tokens whose logits are wanted.
+
+        No later layer needs the input of the other tokens. A layer does if it caches something of each token, or if it
+        `selects` keys for the wanted queries by looking at the others.
+        """
+        for layer in reversed(self.layers):
+            if layer.recurrent:  # There is no place within it at which it could be stopped.
+                return layer.index + 1
+            if layer.stores_kv or selects(layer):
+                return layer.index
+        return 0
 
     @cached_property
     def modules(self) -> list[nn.Module]:
