@@ -73,7 +73,7 @@ def run_kernel(name: str, q: Tensor, piece: Piece, scale: float, mask: Mask, blo
 @functools.cache
 def failure(name: str, problem: Problem) -> str | None:
     if name == "vector":  # It runs the same code for a group of any size, and a large one would take much memory.
-        problem = problem._replace(group=min(problem.group, 3))
+        problem = problem._replace(group=min(problem.group, 3), value_width=problem.value_width or problem.width)
     check = functools.partial(selfcheck.failure, functools.partial(run_kernel, name), problem)
     with torch.autocast(problem.device.type, enabled=False), selfcheck.unobserved():
         if name == "vector":  # With few queries it takes another loop, and splits the keys.

@@ -122,6 +122,10 @@ class Source:
             return self
         return Source([piece.each(lambda x: x.narrow(0, start, count)) for piece in self.pieces], self.link)
 
+    def without_values(self) -> "Source":
+        """The same keys, with values of no channels. The real ones then stay where they are."""
+        return Source([replace(piece, stored_values=0) for piece in self.pieces], self.link)
+
     def head(self, index: int) -> "Source":
         return Source([piece.each(lambda x: x.narrow(1, index, 1)) for piece in self.pieces], self.link)
 

@@ -18,8 +18,6 @@ _RUN = 8192  # Keys that one program scores.
 
 def sample_launch(q: Tensor, scale: float, chunk: Chunk) -> Launch:
     batch, heads, _, width = q.shape
-    positions = q.new_empty(reference.table_shape(q, chunk)[:-1], dtype=torch.int32)
-    outliers = positions.new_empty(batch, heads, chunk.query_blocks)
     settings = dict(
         mean_scale=2.0 * scale, spread_scale=2 * scale * reference.OPTIMISM / width**0.5,
         queries=chunk.queries, offset=chunk.offset, **strides("q", q, "bht"),
@@ -29,7 +27,7 @@ def sample_launch(q: Tensor, scale: float, chunk: Chunk) -> Launch:
         "triton_selection.sample_kernel",
         grid=(chunk.query_blocks, heads, batch),
         inputs=dict(q=q),
-        outputs=Sample(positions, outliers, q.new_empty(*outliers.shape, 2 * width))._asdict(),
+        outputs=Sample.empty(q, chunk)._asdict(),
         settings=settings,
     )
 
@@ -109,7 +107,7 @@ def _norm_names(norms: Norms) -> dict[str, Tensor]:
 
 def normalise_launch(table: Tensor, guesses: Tensor, outliers: Tensor, chunk: Chunk) -> Launch:
     (batch, heads, count, _), rows = guesses.shape, power_of_two(chunk.probes, 1)
-    norms = Norms(table.new_empty(table.shape[:-1]), *(guesses.new_empty(batch, heads, count) for _ in range(3)))
+    norms = Norms.empty(table, guesses)
     shape = dict(GROUP=chunk.group, PROBES=chunk.probes, ROWS=rows, TILE=2048 // rows)
     return Launch(
         "triton_selection.normalise_kernel",

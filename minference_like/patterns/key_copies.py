@@ -1,13 +1,12 @@
 """A layer's keys in the forms that probes are scored against."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from torch import Tensor
 
 from ..kernels.fp8 import Fp8Keys
 from ..kernels.masks import BLOCK
-from ..kernels.pieces import TILE, Source
+from ..kernels.pieces import TILE
 from .base import Context
 
 
@@ -16,10 +15,9 @@ def key_tiles(context: Context, start: int = 0) -> Iterator[tuple[int, Tensor]]:
 
     Keys that are one such tensor already come whole. Values stay where they are.
     """
-    source = context.source.cut(start, context.keys)
-    pieces = [replace(piece, stored_values=0) for piece in source.pieces]
-    whole = len(pieces) == 1 and pieces[0].is_plain
-    for at, keys, _ in Source(pieces, source.link).tiles(context.keys if whole else 2 * TILE):
+    source = context.source.cut(start, context.keys).without_values()
+    whole = len(source.pieces) == 1 and source.pieces[0].is_plain
+    for at, keys, _ in source.tiles(context.keys if whole else 2 * TILE):
         yield at, keys
 
 

@@ -84,10 +84,12 @@ class Tally:
         context.memo["sampled"] = stop
         few = last_queries(context, min(SAMPLE, *((stop - 1) % blocks.rows + 1 for blocks in selection.lists)))
         mask, engine = Mask(few.offset, context.window, valid=context.valid), context.engine.unrecorded()
-        whole = engine.attend(few.q, few.source, few.scale, mask)[1]
+        # The denominators need no values, and the vector kernel can leave them out.
+        source = few.source.without_values() if engine.uses_vectors(few.q) else few.source
+        whole = engine.attend(few.q, source, few.scale, mask)[1]
         mask = replace(mask, sink=selection.sink, local=selection.local)
         lists = (replace(blocks, starts=blocks.starts[:, :, -1:], unread=None, fp8=None) for blocks in selection.lists)
-        listed = merge(engine.attend(few.q, few.source, few.scale, mask, blocks) for blocks in lists)[1]
+        listed = merge(engine.attend(few.q, source, few.scale, mask, blocks) for blocks in lists)[1]
         weight = few.q.shape[:2].numel() * (stop - since)
         self.kept.add((listed - whole).exp_().nan_to_num_(1.0).mean(), weight)  # Not a number on padding.
         self.sampled_for += weight

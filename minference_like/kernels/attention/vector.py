@@ -18,7 +18,7 @@ def _fields(x: Packed) -> tuple[Any, ...]:
 
 
 def scoring_arguments(q: Tensor, pieces: Sequence[Piece], scale: float, mask: Mask) -> tuple[Any, ...]:
-    """What `read_scoring` in arguments.c takes."""
+    """What `read_scoring` in this folder's arguments.c takes."""
     described = []
     for piece in pieces:
         keys, values = piece.keys, piece.values

@@ -136,7 +136,7 @@ static void write_result(const Plan *plan, const Place *place, int64_t row, Soft
     float *lse = address(&problem->lse, place->batch_row, head, query);
     store_row(out, problem->out.dtype, softmax.sums, problem->scoring.value_dim,
               softmax.total == 0 ? 0 : 1 / softmax.total);
-    *lse = softmax.best * 0.693147181f + logf(softmax.total);
+    *lse = softmax.best * LN_2 + logf(softmax.total);
 }
 
 static float *partial_of(const Plan *plan, const Place *place, int64_t row) {
@@ -154,10 +154,6 @@ static void finish_row(const Plan *plan, const Place *place, int64_t row, Softma
     memcpy(partial, softmax.sums, (size_t)value_dim * sizeof(float));
     partial[value_dim] = softmax.best;
     partial[value_dim + 1] = softmax.total;
-}
-
-static float *take_zeros(float **scratch, int64_t count) {
-    return memset(take_floats(scratch, count), 0, (size_t)padded(count) * sizeof(float));
 }
 
 static void run_narrow(const Plan *plan, const Place *place, int64_t kv_head, KeyTile *keys, float *scratch) {

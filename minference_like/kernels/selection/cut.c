@@ -22,7 +22,7 @@ static Threshold find_threshold(const Cut *problem, Pool pool, int64_t *histogra
     for (int64_t list = pool.first_list; list < pool.first_list + problem->sharing; list++) {
         const int16_t *levels = address(&problem->levels, pool.batch_row, list, pool.block);
         for (int64_t key_block = 0; key_block < problem->levels.shape[3]; key_block++)
-            if (levels[key_block] >= 0)
+            if (levels[key_block] > UNSEEN)
                 histogram[least(levels[key_block], problem->forced_level)]++;
     }
     int64_t room = most(0, *(const int64_t *)address(&problem->rooms, pool.block, 0, 0));
@@ -45,7 +45,7 @@ static void write_list(const Cut *problem, Pool pool, int64_t list, Threshold *t
         if (is_read && count < entries)
             starts[count] = (int32_t)(key_block * BLOCK);
         count += is_read;
-        skipped[key_block] = level >= 0 && !is_read;
+        skipped[key_block] = level > UNSEEN && !is_read;
     }
     for (int64_t entry = count; entry < entries; entry++)
         starts[entry] = END;

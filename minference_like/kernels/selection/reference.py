@@ -145,6 +145,12 @@ class Sample(NamedTuple):
     # that the mean query may give the block's best key. A softmax of those is in proportion to squared shares.
     summary: Tensor
 
+    @classmethod
+    def empty(cls, q: Tensor, chunk: Chunk) -> "Sample":
+        positions = q.new_empty(table_shape(q, chunk)[:-1], dtype=torch.int32)
+        outliers = positions.new_empty(*q.shape[:2], chunk.query_blocks)
+        return cls(positions, outliers, q.new_empty(*outliers.shape, 2 * q.shape[3]))
+
 
 def sample(q: Tensor, scale: float, chunk: Chunk) -> Sample:
     """Probes are evenly spaced, but a query that lies far from the others of its block replaces the nearest one."""
@@ -155,11 +161,7 @@ def sample(q: Tensor, scale: float, chunk: Chunk) -> Sample:
         chunk.positions(q.shape[1] // chunk.group, q.device).transpose(1, 2),
         (at - chunk.offset).clamp(0, chunk.queries - 1).flatten(),
     )
-    found = Sample(
-        q.new_empty(table_shape(q, chunk)[:-1], dtype=torch.int32),
-        q.new_empty(*q.shape[:2], chunk.query_blocks, dtype=torch.int32),
-        q.new_empty(*q.shape[:2], chunk.query_blocks, 2 * q.shape[3]),
-    )
+    found = Sample.empty(q, chunk)
 
     def work(row: int, head: int, heads: slice) -> None:
         blocks = q[row, heads].index_select(1, rows).unflatten(1, real.shape).to(wide(q.dtype))
@@ -223,6 +225,10 @@ class Norms(NamedTuple):
     totals: Tensor  # [batch, heads, query blocks]: the probes' mean sum of squared shares of far blocks.
     sharpness: Tensor  # The same without the outlier.
 
+    @classmethod
+    def empty(cls, table: Tensor, guesses: Tensor) -> "Norms":
+        return cls(table.new_empty(table.shape[:-1]), *(guesses.new_empty(guesses.shape[:-1]) for _ in range(3)))
+
 
 def products(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` in fp32."""
@@ -248,7 +254,7 @@ def normalise(table: Tensor, guesses: Tensor, outliers: Tensor, chunk: Chunk) ->
     """
     seen, forced = chunk.seen_and_forced(table.device)
     far = seen & ~forced
-    norms = Norms(table.new_empty(table.shape[:-1]), *guesses.new_empty(3, *guesses.shape[:-1]))
+    norms = Norms.empty(table, guesses)
 
     def work(row: int, head: int, heads: slice) -> None:
         scores = table[row, head].masked_fill(~seen[:, None, None], -torch.inf)
@@ -262,17 +268,21 @@ def normalise(table: Tensor, guesses: Tensor, outliers: Tensor, chunk: Chunk) ->
     return norms
 
 
+def recent_sharpness(norms: Norms, chunk: Chunk) -> Tensor:
+    """[batch, heads, query blocks]: each head's mean sharpness over the latest query blocks."""
+    known = torch.arange(norms.sharpness.shape[2], device=norms.sharpness.device)
+    own = known[-chunk.query_blocks :, None]
+    reach = ((own - own[:1] + chunk.offset // BLOCK) // RECENT_SHARE).clamp(max=RECENT_MOST)
+    recent = ((known <= own) & (known >= own - reach)).float()
+    return norms.sharpness @ (recent / recent.sum(1, keepdim=True)).T
+
+
 def rank(table: Tensor, guesses: Tensor, norms: Norms, chunk: Chunk, per_head: bool) -> Tensor:
     """int16 [batch, lists, query blocks, key blocks]. `norms.sharpness` may begin before the chunk."""
     seen, forced = chunk.seen_and_forced(table.device)
     far, even = seen & ~forced, EVEN + PER_OCTAVE * seen.sum(-1, keepdim=True).log2()
     levels = table.new_empty(*table.shape[:2], chunk.group if per_head else 1, *seen.shape, dtype=torch.int16)
-    known = torch.arange(norms.sharpness.shape[2], device=table.device)
-    own = known[-chunk.query_blocks :, None]
-    reach = ((own - own[:1] + chunk.offset // BLOCK) // RECENT_SHARE).clamp(max=RECENT_MOST)
-    recent = ((known <= own) & (known >= own - reach)).float()
-    sharpness = norms.sharpness @ (recent / recent.sum(1, keepdim=True)).T
-
+    sharpness = recent_sharpness(norms, chunk)
     probed = torch.empty_like(guesses)
 
     def average(row: int, head: int, heads: slice) -> None:

@@ -1,4 +1,4 @@
-"""The steps of `reference.py` on a CPU. Scoring and the cut are vector kernels, and the other steps stay in PyTorch."""
+"""The steps of `reference.py`, with the same signatures, as one call of a vector kernel each."""
 
 import torch
 from torch import Tensor
@@ -7,9 +7,18 @@ from .. import vector
 from ..attention.vector import scoring_arguments
 from ..masks import Mask
 from ..pieces import Piece
-from .reference import FORCED, Budget, Choice, Chunk, normalise, products, rank, sample
+from . import reference
+from .reference import Budget, Choice, Chunk, Norms, Sample
 
-__all__ = ["choose", "normalise", "products", "rank", "sample", "score"]
+products = reference.products  # Plain matrix products stay with PyTorch.
+
+
+def sample(q: Tensor, scale: float, chunk: Chunk) -> Sample:
+    found = Sample.empty(q, chunk)
+    mean_scale = 2 * scale
+    spread_scale = mean_scale * reference.OPTIMISM / q.shape[3] ** 0.5
+    vector.run("sample", q, chunk.offset, reference.OUTLIER, mean_scale, spread_scale, *found)
+    return found
 
 
 def score(
@@ -20,11 +29,33 @@ def score(
     vector.run("score_probes", scoring_arguments(q, [without_values], scale, mask), positions, table)
 
 
+def _block_scores(table: Tensor, guesses: Tensor, norms: Norms, chunk: Chunk) -> tuple[Tensor, ...]:
+    """What `read_block_scores` in this folder's arguments.c takes."""
+    seen, forced = chunk.seen_and_forced(table.device)
+    return table, guesses, seen, seen & ~forced, *norms
+
+
+def normalise(table: Tensor, guesses: Tensor, outliers: Tensor, chunk: Chunk) -> Norms:
+    norms = Norms.empty(table, guesses)
+    vector.run("normalise", _block_scores(table, guesses, norms, chunk), outliers, reference.NO_KEY)
+    return norms
+
+
+def rank(table: Tensor, guesses: Tensor, norms: Norms, chunk: Chunk, per_head: bool) -> Tensor:
+    lists = guesses.shape[1] if per_head else table.shape[1]
+    levels = table.new_empty(len(table), lists, *guesses.shape[2:], dtype=torch.int16)
+    norms = norms._replace(sharpness=reference.recent_sharpness(norms, chunk))
+    weights = reference.PROBED, reference.SHARED, reference.GUESSED, reference.TINY
+    scale_of_levels = reference.EVEN, reference.PER_OCTAVE, reference.FORCED
+    vector.run("rank", _block_scores(table, guesses, norms, chunk), weights, scale_of_levels, levels)
+    return levels
+
+
 def choose(levels: Tensor, chunk: Chunk, budget: Budget, dtype: torch.dtype) -> Choice:
     batch, lists, query_blocks, _ = levels.shape
     starts = levels.new_empty(batch, lists, query_blocks, budget.entries(chunk, lists), dtype=torch.int32)
     skipped = levels.new_empty(levels.shape, dtype=torch.bool)
     counts = levels.new_empty(batch, lists, query_blocks, dtype=torch.int64)
     rooms = budget.rooms(levels)
-    vector.run("cut", levels, rooms, budget.sharing(lists), budget.level, FORCED, starts, skipped, counts)
+    vector.run("cut", levels, rooms, budget.sharing(lists), budget.level, reference.FORCED, starts, skipped, counts)
     return Choice.of(starts, skipped, counts, chunk, dtype)

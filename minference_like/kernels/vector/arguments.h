@@ -8,7 +8,13 @@
 
 #include "problems.h"
 
+// Attention and the scoring of probes share these arguments.
+bool read_scoring(PyObject *owners, PyObject *fields, Scoring *scoring);
+
 bool read_attention(PyObject *owners, PyObject *arguments, Attention *problem);
+bool read_sampling(PyObject *owners, PyObject *arguments, Sampling *problem);
 bool read_probing(PyObject *owners, PyObject *arguments, Probing *problem);
+bool read_normalising(PyObject *owners, PyObject *arguments, Normalising *problem);
+bool read_ranking(PyObject *owners, PyObject *arguments, Ranking *problem);
 bool read_cut(PyObject *owners, PyObject *arguments, Cut *problem);
 bool read_rough_scoring(PyObject *owners, PyObject *arguments, RoughScoring *problem);

@@ -3,6 +3,9 @@
 
 #include "types.h"
 
+#define LOG2_E 1.44269504f
+#define LN_2 0.693147181f
+
 // The running maximum of a softmax starts here. It is finite, so that a hidden key gets 2^-inf and not 2^NaN.
 #define NO_SCORE (-3e38f)
 
@@ -111,7 +114,7 @@ INLINE Vector power_of_two(Vector x) {
 INLINE Vector soft_capped(Vector scores, float cap) {
     Words sign = (Words)scores & 0x80000000u;
     Vector size = (Vector)((Words)scores ^ sign);
-    Power power = split_power_of_two(size * (-2 * 1.44269504f / fabsf(cap)));
+    Power power = split_power_of_two(size * (-2 * LOG2_E / fabsf(cap)));
     Vector less_one = power.whole * power.rest + (power.whole - 1);
     return (Vector)((Words)(less_one / (less_one + 2) * -fabsf(cap)) ^ sign);
 }

@@ -3,6 +3,15 @@
 
 #include "../attention/vector_kernel.h"
 #include "../decode/vector_kernel.h"
-#include "../selection/vector_kernel.h"
+#include "../selection/rank.h"
+#include "../selection/sample.h"
+#include "../selection/score.h"
 
-const Kernels KERNELS = {.attend = attend, .score_probes = score_probes, .score_rough_keys = score_rough_keys};
+const Kernels KERNELS = {
+    .attend = attend,
+    .sample = sample,
+    .score_probes = score_probes,
+    .normalise = normalise,
+    .rank = rank,
+    .score_rough_keys = score_rough_keys,
+};

@@ -44,9 +44,24 @@ static bool attend(const Kernels *kernels, PyObject *owners, PyObject *arguments
     return read_attention(owners, arguments, &problem) && kernels->attend(&problem);
 }
 
+static bool sample(const Kernels *kernels, PyObject *owners, PyObject *arguments) {
+    Sampling problem;
+    return read_sampling(owners, arguments, &problem) && kernels->sample(&problem);
+}
+
 static bool score_probes(const Kernels *kernels, PyObject *owners, PyObject *arguments) {
     Probing problem;
     return read_probing(owners, arguments, &problem) && kernels->score_probes(&problem);
+}
+
+static bool normalise(const Kernels *kernels, PyObject *owners, PyObject *arguments) {
+    Normalising problem;
+    return read_normalising(owners, arguments, &problem) && kernels->normalise(&problem);
+}
+
+static bool rank(const Kernels *kernels, PyObject *owners, PyObject *arguments) {
+    Ranking problem;
+    return read_ranking(owners, arguments, &problem) && kernels->rank(&problem);
 }
 
 static bool cut(const Kernels *kernels, PyObject *owners, PyObject *arguments) {
@@ -62,15 +77,18 @@ static bool score_rough_keys(const Kernels *kernels, PyObject *owners, PyObject 
 
 typedef bool (*Launch)(const Kernels *kernels, PyObject *owners, PyObject *arguments);
 
+static const struct {
+    const char *name;
+    Launch launch;
+} LAUNCHES[] = {
+    {"attend", attend}, {"sample", sample}, {"score_probes", score_probes},         {"normalise", normalise},
+    {"rank", rank},     {"cut", cut},       {"score_rough_keys", score_rough_keys},
+};
+
 static Launch launch_named(const char *name) {
-    if (strcmp(name, "attend") == 0)
-        return attend;
-    if (strcmp(name, "score_probes") == 0)
-        return score_probes;
-    if (strcmp(name, "cut") == 0)
-        return cut;
-    if (strcmp(name, "score_rough_keys") == 0)
-        return score_rough_keys;
+    for (size_t i = 0; i < sizeof LAUNCHES / sizeof *LAUNCHES; i++)
+        if (strcmp(LAUNCHES[i].name, name) == 0)
+            return LAUNCHES[i].launch;
     refuse("There is no vector kernel named %s.", name);
     return NULL;
 }

@@ -8,6 +8,7 @@
 enum {
     BLOCK = 64,    // The keys of a block, as in masks.py.
     END = 1 << 30, // It fills the unused end of a list, and lies past every position.
+    UNSEEN = -1,   // The level of a key block that no query of a block sees.
     MOST_DIMENSIONS = 6,
 };
 
@@ -34,6 +35,10 @@ typedef struct {
 // The address of tensor[i, j, k].
 static inline void *address(const Tensor *tensor, int64_t i, int64_t j, int64_t k) {
     return tensor->data + i * tensor->stride[0] + j * tensor->stride[1] + k * tensor->stride[2];
+}
+
+static inline void *address4(const Tensor *tensor, int64_t i, int64_t j, int64_t k, int64_t l) {
+    return (char *)address(tensor, i, j, k) + l * tensor->stride[3];
 }
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -91,11 +96,54 @@ typedef struct {
     Tensor lse;    // [batch, heads, queries]
 } Attention;
 
+// The steps of selection. selection/reference.py says what their tensors and constants mean.
+
+typedef struct {
+    Tensor q;
+    int64_t offset;
+    float outlier_factor;
+    float mean_scale;
+    float spread_scale;
+    Tensor positions; // [batch, KV heads, query blocks, group, probes]
+    Tensor outliers;  // [batch, heads, query blocks]
+    Tensor summary;   // [batch, heads, query blocks, 2 * head_dim]
+} Sampling;
+
 typedef struct {
     Scoring scoring;
     Tensor positions; // [batch, KV heads, query blocks, group, probes]
     Tensor table;     // [batch, KV heads, query blocks, group, probes, key blocks]
 } Probing;
+
+// Normalising writes the last four tensors, and ranking reads them.
+typedef struct {
+    Tensor table;
+    Tensor guesses;     // [batch, heads, query blocks, key blocks]
+    Tensor seen;        // [query blocks, key blocks]
+    Tensor far;         // The same, without the blocks that are always read.
+    Tensor probe_norms; // Like `table`, without the key blocks.
+    Tensor guess_norms; // [batch, heads, query blocks], as are the next two.
+    Tensor totals;
+    Tensor sharpness;
+} BlockScores;
+
+typedef struct {
+    BlockScores scores;
+    Tensor outliers;
+    float no_key;
+} Normalising;
+
+typedef struct {
+    BlockScores scores;
+    float probed_weight;
+    float shared_weight;
+    float guessed_weight;
+    float tiny;
+    float even_level;
+    float levels_per_octave;
+    int16_t forced_level;
+    Tensor levels; // [batch, lists, query blocks, key blocks]
+} Ranking;
 
 typedef struct {
     Tensor levels; // [batch, lists, query blocks, key blocks]
@@ -120,7 +168,10 @@ typedef struct {
 // Each of these returns false, with a Python exception set, if it was interrupted or ran out of memory.
 typedef struct {
     bool (*attend)(const Attention *problem);
+    bool (*sample)(const Sampling *problem);
     bool (*score_probes)(const Probing *problem);
+    bool (*normalise)(const Normalising *problem);
+    bool (*rank)(const Ranking *problem);
     bool (*score_rough_keys)(const RoughScoring *problem);
 } Kernels;
 

@@ -12,6 +12,10 @@ INLINE float *take_floats(float **scratch, int64_t count) {
     return taken;
 }
 
+INLINE float *take_zeros(float **scratch, int64_t count) {
+    return memset(take_floats(scratch, count), 0, (size_t)padded(count) * sizeof(float));
+}
+
 // Hint at the row that lies one block after this one, since the next tile mostly goes on where this one ends.
 INLINE void prefetch_row(const char *row, int64_t stride, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += 64)

@@ -118,3 +118,27 @@ bool read_tensor(PyObject *owners, PyObject *object, Expected expected, Tensor *
     }
     return true;
 }
+
+Expected input(const char *name, int dtypes, int64_t a, int64_t b, int64_t c, int64_t d) {
+    return (Expected){name, dtypes, 4, {a, b, c, d}, false};
+}
+
+Expected output(const char *name, int dtypes, int dimensions, const int64_t *shape) {
+    Expected expected = {.name = name, .dtypes = dtypes, .dimensions = dimensions, .is_output = true};
+    memcpy(expected.shape, shape, (size_t)dimensions * sizeof *shape);
+    return expected;
+}
+
+bool read_queries(PyObject *owners, PyObject *object, int64_t queries, Tensor *q) {
+    if (!read_tensor(owners, object, input("q", FLOATS, ANY, ANY, queries, ANY), q))
+        return false;
+    if (q->shape[1] < 1 || q->shape[3] < 1 || q->shape[3] > MOST_HEAD_DIM)
+        return refuse("q needs at least one head, with a head_dim from 1 to %d.", MOST_HEAD_DIM);
+    return true;
+}
+
+bool check_kv_heads(const Tensor *q, long long kv_heads) {
+    if (kv_heads < 1 || q->shape[1] % kv_heads != 0)
+        return refuse("There are %lld KV heads. They must divide the %lld heads.", kv_heads, (long long)q->shape[1]);
+    return true;
+}

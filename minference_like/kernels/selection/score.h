@@ -1,4 +1,4 @@
-// Scoring probes against every key, and keeping only the best score of each block. reference.py defines it.
+// Scoring probes against every key, and keeping only the best score of each block. `score` in reference.py defines it.
 // The probes of one KV head are numbered as rows, in the order of their tensor.
 #pragma once
 
@@ -21,15 +21,14 @@ static Probe probe_at(const Probing *problem, int64_t batch_row, int64_t kv_head
     int64_t block = row / (group * probes);
     int64_t member = row / probes % group;
     int64_t probe = row % probes;
-    char *positions = address(&problem->positions, batch_row, kv_head, block);
-    int32_t position = ((const int32_t *)(positions + member * problem->positions.stride[3]))[probe];
-    char *scores = address(&problem->table, batch_row, kv_head, block);
-    scores += member * problem->table.stride[3] + probe * problem->table.stride[4];
+    int32_t position = ((const int32_t *)address4(&problem->positions, batch_row, kv_head, block, member))[probe];
+    char *scores =
+        (char *)address4(&problem->table, batch_row, kv_head, block, member) + probe * problem->table.stride[4];
     const void *numbers = address(&scoring->q, batch_row, kv_head * group + member, position - scoring->offset);
     return (Probe){{numbers, position}, (float *)scores};
 }
 
-// Two tiles of probes share each load of the keys. More would leave too few tasks for many cores.
+// This many probes share each load of the keys. More would leave too few tasks for many cores.
 enum { PROBE_TASK_ROWS = 128 };
 
 static void probe_task(const void *context, int64_t index, void *memory) {
@@ -71,7 +70,7 @@ static void probe_task(const void *context, int64_t index, void *memory) {
                 best[v] = splat(-INFINITY);
             score_tile(scoring, &queries[at / TILE_ROWS], &keys, scores, best);
             for (int64_t row = 0; row < least(TILE_ROWS, count - at); row++)
-                table_rows[at + row][start / BLOCK] = best[row / LANES][row % LANES] * 0.693147181f;
+                table_rows[at + row][start / BLOCK] = best[row / LANES][row % LANES] * LN_2;
         }
     }
 }

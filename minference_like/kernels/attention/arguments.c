@@ -1,34 +1,8 @@
-#include "arguments.h"
+// Reading and checking the arguments of attention.
+#include "../vector/arguments.h"
+#include "../vector/tensors.h"
 
 #include <math.h>
-
-#include "tensors.h"
-
-enum { MOST_HEAD_DIM = 1 << 16 }; // Far beyond any model. It keeps the sizes of scratch memory from overflowing.
-
-static Expected input(const char *name, int dtypes, int64_t a, int64_t b, int64_t c, int64_t d) {
-    return (Expected){name, dtypes, 4, {a, b, c, d}, false};
-}
-
-static Expected output(const char *name, int dtypes, int dimensions, const int64_t *shape) {
-    Expected expected = {.name = name, .dtypes = dtypes, .dimensions = dimensions, .is_output = true};
-    memcpy(expected.shape, shape, (size_t)dimensions * sizeof *shape);
-    return expected;
-}
-
-static bool read_queries(PyObject *owners, PyObject *object, int64_t queries, Tensor *q) {
-    if (!read_tensor(owners, object, input("q", FLOATS, ANY, ANY, queries, ANY), q))
-        return false;
-    if (q->shape[1] < 1 || q->shape[3] < 1 || q->shape[3] > MOST_HEAD_DIM)
-        return refuse("q needs at least one head, with a head_dim from 1 to %d.", MOST_HEAD_DIM);
-    return true;
-}
-
-static bool check_kv_heads(const Tensor *q, long long kv_heads) {
-    if (kv_heads < 1 || q->shape[1] % kv_heads != 0)
-        return refuse("There are %lld KV heads. They must divide the %lld heads.", kv_heads, (long long)q->shape[1]);
-    return true;
-}
 
 // The tuple holds the fields of a `Packed`, in their order.
 static bool read_packed(PyObject *owners, PyObject *fields, Expected expected, Stored *stored) {
@@ -132,7 +106,7 @@ static bool read_valid(PyObject *owners, PyObject *object, Scoring *scoring) {
     return true;
 }
 
-static bool read_scoring(PyObject *owners, PyObject *fields, Scoring *scoring) {
+bool read_scoring(PyObject *owners, PyObject *fields, Scoring *scoring) {
     PyObject *q, *pieces, *valid;
     long long offset, window, sink, local;
     double scale, softcap;
@@ -217,82 +191,4 @@ bool read_attention(PyObject *owners, PyObject *arguments, Attention *problem) {
     int64_t shape[] = {q->shape[0], q->shape[1], q->shape[2], problem->scoring.value_dim};
     return read_tensor(owners, out, output("out", FLOATS, 4, shape), &problem->out) &&
            read_tensor(owners, lse, output("lse", FLOAT32, 3, shape), &problem->lse);
-}
-
-static bool check_positions(const Probing *problem) {
-    const Tensor *positions = &problem->positions;
-    int64_t first = problem->scoring.offset;
-    int64_t stop = first + problem->scoring.q.shape[2];
-    for (int64_t row = 0; row < positions->shape[0]; row++)
-        for (int64_t head = 0; head < positions->shape[1]; head++)
-            for (int64_t block = 0; block < positions->shape[2]; block++)
-                for (int64_t member = 0; member < positions->shape[3]; member++) {
-                    char *of_block = address(positions, row, head, block);
-                    const int32_t *probes = (void *)(of_block + member * positions->stride[3]);
-                    for (int64_t i = 0; i < positions->shape[4]; i++)
-                        if (probes[i] < first || probes[i] >= stop)
-                            return refuse("A probe is at position %d. It must be one of the queries.", probes[i]);
-                }
-    return true;
-}
-
-bool read_probing(PyObject *owners, PyObject *arguments, Probing *problem) {
-    PyObject *fields, *positions, *table;
-    *problem = (Probing){0};
-    Scoring *scoring = &problem->scoring;
-    if (!PyArg_Parse(arguments, "(OOO)", &fields, &positions, &table) || !read_scoring(owners, fields, scoring))
-        return false;
-    int64_t group = scoring->q.shape[1] / scoring->kv_heads;
-    Expected probes = {"positions", INT32, 5, {scoring->q.shape[0], scoring->kv_heads, ANY, group, ANY}, false};
-    if (!read_tensor(owners, positions, probes, &problem->positions) || !check_positions(problem))
-        return false;
-    Expected scores = output("table", FLOAT32, 6, problem->positions.shape);
-    scores.shape[5] = ANY;
-    if (!read_tensor(owners, table, scores, &problem->table))
-        return false;
-    int64_t stop = scoring->pieces[scoring->piece_count - 1].stop;
-    if (scoring->pieces[0].start % BLOCK != 0 || problem->table.shape[5] * BLOCK < stop)
-        return refuse("The keys must start a block, and the table must have a column for each of their blocks.");
-    return true;
-}
-
-bool read_cut(PyObject *owners, PyObject *arguments, Cut *problem) {
-    PyObject *levels, *rooms, *starts, *skipped, *counts;
-    long long sharing, lowest, forced;
-    if (!PyArg_Parse(arguments, "(OOLLLOOO)", &levels, &rooms, &sharing, &lowest, &forced, &starts, &skipped, &counts))
-        return false;
-    *problem = (Cut){.sharing = sharing, .lowest_level = lowest, .forced_level = forced};
-    if (!read_tensor(owners, levels, input("levels", INT16, ANY, ANY, ANY, ANY), &problem->levels))
-        return false;
-    const int64_t *shape = problem->levels.shape;
-    if (sharing < 1 || shape[1] % sharing != 0 || lowest < 0 || lowest > forced || forced > INT16_MAX ||
-        shape[3] > END / BLOCK)
-        return refuse("The lists cannot share their room in that way, or the levels are out of range.");
-    Expected lists = output("starts", INT32, 4, shape);
-    lists.shape[3] = ANY;
-    return read_tensor(owners, rooms, (Expected){"rooms", INT64, 1, {shape[2]}, false}, &problem->rooms) &&
-           read_tensor(owners, starts, lists, &problem->starts) &&
-           read_tensor(owners, skipped, output("skipped", BOOL, 4, shape), &problem->skipped) &&
-           read_tensor(owners, counts, output("counts", INT64, 3, shape), &problem->counts);
-}
-
-bool read_rough_scoring(PyObject *owners, PyObject *arguments, RoughScoring *problem) {
-    PyObject *q, *codes, *step, *low, *scores;
-    if (!PyArg_Parse(arguments, "(OOOOO)", &q, &codes, &step, &low, &scores) ||
-        !read_queries(owners, q, 1, &problem->q))
-        return false;
-    int64_t batch = problem->q.shape[0];
-    if (!read_tensor(owners, codes, input("codes", UINT8 | INT16, batch, ANY, ANY, ANY), &problem->codes))
-        return false;
-    int64_t kv_heads = problem->codes.shape[1];
-    int64_t tokens = problem->codes.shape[2];
-    int64_t channels = problem->codes.shape[3] * (problem->codes.dtype == UINT8 ? 4 : 8);
-    if (tokens % BLOCK != 0 || channels < problem->q.shape[3] || channels > MOST_HEAD_DIM)
-        return refuse("The codes must hold whole groups of tokens and every channel. Make them with RoughKeys.of.");
-    int64_t shape[] = {batch, problem->q.shape[1], tokens};
-    return check_kv_heads(&problem->q, kv_heads) &&
-           read_tensor(owners, step, input("step", FLOATS, batch, kv_heads, tokens / BLOCK, channels),
-                       &problem->step) &&
-           read_tensor(owners, low, input("low", FLOATS, batch, kv_heads, tokens / BLOCK, channels), &problem->low) &&
-           read_tensor(owners, scores, output("scores", FLOAT32, 3, shape), &problem->scores);
 }
