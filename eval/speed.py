@@ -4,10 +4,8 @@ Writes JSON and a plot.
 """
 
 import argparse
+import contextlib
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
@@ -35,16 +33,6 @@ def records(arguments, device):
             yield from speed.generation(model, ids, 24, arguments.runs, methods)
 
 
-def beside_a_busy_process(records):
-    """The process spins until ours is gone, so it does not outlive a kill."""
-    spin = f"import psutil\nwhile psutil.pid_exists({os.getpid()}): sum(range(10**6))"
-    with subprocess.Popen([sys.executable, "-c", spin]) as process:
-        try:
-            yield from records
-        finally:
-            process.kill()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--attention", nargs="*", type=parse_tokens, default=[2048, 8192, 32768], metavar="TOKENS")
@@ -59,16 +47,19 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results/speed.json"))
     arguments, device, results = parser.parse_args(), devices.default_device(), []
     name = (
-        torch.cuda.get_device_name() if device.type == "cuda" else f"{device.type}, {torch.get_num_threads()} threads"
+        torch.cuda.get_device_name()
+        if device.type == "cuda"
+        else f"{speed.cpu_name()}, {torch.get_num_threads()} threads"
     )
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     name += ", beside a busy process" * arguments.busy
-    for record in beside_a_busy_process(records(arguments, device)) if arguments.busy else records(arguments, device):
-        print(speed.line(record), flush=True)
-        results.append(record)
-        arguments.out.write_text(
-            json.dumps({"version": 1, "device": name, "torch": torch.__version__, "results": results}, indent=1)
-        )
+    with speed.busy_process() if arguments.busy else contextlib.nullcontext():
+        for record in records(arguments, device):
+            print(speed.line(record), flush=True)
+            results.append(record)
+            arguments.out.write_text(
+                json.dumps({"version": 1, "device": name, "torch": torch.__version__, "results": results}, indent=1)
+            )
     plots.speed(results, name).savefig(arguments.out.with_suffix(".png"))
 
 

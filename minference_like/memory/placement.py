@@ -176,10 +176,10 @@ class Placer:
 
         Unless it `needs_index`, the 2-bit copy of the keys is given up where the call would not fit beside it.
         """
-        (room, host), places = (
-            self._room(model, layers, limits, state, shape.can_move_hidden),
-            tuple(map(device_of, layers)),
-        )
+        room, host = self._room(model, layers, limits, state, shape.can_move_hidden)
+        device_by_offer = {offer: device_of(layers[offer.layers[0]]) for offer in room}
+        device_by_layer = {index: device for offer, device in device_by_offer.items() for index in offer.layers}
+        places = tuple(device_by_layer[index] for index in range(len(layers)))
         if shards > 1:
             limit, host = _agree([room[0].limit, host if limits.host else host // shards], places[0])
             room = [replace(room[0], limit=limit, can_move_hidden=False)]

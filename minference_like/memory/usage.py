@@ -1,5 +1,7 @@
 """Asking devices and the host how much memory they have and use, and giving some back."""
 
+import functools
+import os
 import threading
 from pathlib import Path
 
@@ -58,10 +60,16 @@ def free_bytes(device: torch.device) -> int | None:
     return int(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
 
 
+@functools.cache
+def _process(pid: int) -> psutil.Process:
+    """Making one takes longer than asking it, which a prompt does after every chunk of every layer."""
+    return psutil.Process(pid)
+
+
 def used_bytes(device: torch.device) -> int:
     """Bytes in use now: tensors on a GPU, the process's resident memory on the CPU."""
     if not is_real_card(device):
-        return int(psutil.Process().memory_info().rss)
+        return int(_process(os.getpid()).memory_info().rss)
     if device.type == "mps":
         return torch.mps.current_allocated_memory()
     return int(torch.get_device_module(device).memory_allocated(device))

@@ -1,10 +1,17 @@
 """Timing our attention and our patched models beside their peers. Warm-up is timed apart, and selection is included."""
 
+import contextlib
 import copy
+import os
+import platform
+import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +31,28 @@ from ...patterns.sparse import Sparse
 
 Record = dict[str, Any]
 Work = Callable[[], Any]
+
+
+def cpu_name() -> str:
+    """Linux gives the model's name only in /proc/cpuinfo."""
+    info = Path("/proc/cpuinfo")
+    fields = (
+        dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", info.read_text(), re.M)) if info.exists() else {}
+    )
+    if len(fields) < 3:
+        return platform.processor() or platform.machine()
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+
+
+@contextlib.contextmanager
+def busy_process() -> Iterator[None]:
+    """A process that keeps one core busy. It spins only while ours exists, so it does not outlive a kill."""
+    spin = f"import psutil\nwhile psutil.pid_exists({os.getpid()}): sum(range(10**6))"
+    with subprocess.Popen([sys.executable, "-c", spin]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def _timed(work: Work, device: torch.device) -> float:
@@ -152,15 +181,17 @@ def _sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, {id(x): x for x in model.parameters()})
 
 
-def generation(model: Any, ids: Tensor, new_tokens: int, runs: int, methods: dict[str, Record]) -> Iterator[Record]:
+def generation(
+    model: Any, ids: Tensor, new_tokens: int, runs: int, methods: dict[str, Record], chunked: bool = True
+) -> Iterator[Record]:
     """Time to the first token and for each later one, with the cache kept.
 
-    `methods` are options of `patch`, by name.
+    `methods` are options of `patch`, by name. With `chunked`, stock's own chunked prefill runs too.
     """
     stock = unpatch(model)
     models = {
         "stock": stock,
-        "stock-chunked": stock,
+        **({"stock-chunked": stock} if chunked else {}),
         **{name: patch(_sharing_weights(stock), **x) for name, x in methods.items()},
     }
     clocks: dict[str, list[list[float]]] = {name: [] for name in models}
