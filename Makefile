@@ -3,7 +3,12 @@ VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-vllm quick lint
+C_FILES := $(wildcard minference_like/kernels/*/*.[ch])
+INSTALLED_FROM := pyproject.toml setup.py $(C_FILES)
+C_COMPILERS ?= gcc clang aarch64-linux-gnu-gcc
+PYTHON_HEADERS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('include'))")
+
+.PHONY: demo test test-vllm quick lint lint-c
 
 demo: $(VENV)/.demo
 	$(BIN)/minference-like demo
@@ -23,19 +28,27 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# It needs clang-format and the compilers above, of which the last builds the kernels for NEON.
+lint-c:
+	clang-format --dry-run --Werror $(C_FILES)
+	for compiler in $(C_COMPILERS); do for file in $(filter %.c,$(C_FILES)); do \
+		$$compiler -std=gnu11 -O3 -Wall -Wextra -Wshadow -Werror -DPy_LIMITED_API=0x030A0000 \
+			-isystem $(PYTHON_HEADERS) -c $$file -o /dev/null || exit 1; \
+	done; done
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # vLLM pins its own torch and Transformers. Of its 9 GB, only the modules that the tests import get compiled.
-$(VLLM_VENV)/.vllm: pyproject.toml
+$(VLLM_VENV)/.vllm: $(INSTALLED_FROM)
 	$(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile -e ".[vllm]" pytest pytest-xdist
 	touch $@
 
-$(VENV)/.demo: pyproject.toml | $(BIN)/python
+$(VENV)/.demo: $(INSTALLED_FROM) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(INSTALLED_FROM) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e ".[$*]"
 	touch $@

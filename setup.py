@@ -3,6 +3,7 @@
 The extension is optional: where it cannot be compiled, the install succeeds and the PyTorch back end runs.
 """
 
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -24,4 +25,7 @@ vector_kernels = Extension(
     optional=True,
 )
 
-setup(ext_modules=[vector_kernels], options={"bdist_wheel": {"py_limited_api": "cp310"}})
+if sysconfig.get_config_var("Py_GIL_DISABLED"):  # Free-threaded Python lacks this ABI.
+    setup()
+else:
+    setup(ext_modules=[vector_kernels], options={"bdist_wheel": {"py_limited_api": "cp310"}})

@@ -81,7 +81,7 @@ def test_the_packed_kernel_with_several_queries_a_sink_and_a_piece_that_was_cut(
 
 
 def test_decoding_never_unpacks_more_than_a_tile(monkeypatch):
-    _, ours = pair(kv="int4", config={"num_hidden_layers": 1})
+    _, ours = pair(kv="int4", backend="torch", config={"num_hidden_layers": 1})
     sizes, unpack = [], Packed.unpack
     monkeypatch.setattr(Packed, "unpack", lambda self: sizes.append(self.tokens) or unpack(self))
     ours.generate(prompt(TILE + 500), max_new_tokens=2)

@@ -1,11 +1,9 @@
 import io
-import os
-import shutil
 import subprocess
 import sys
 
 import pytest
-from support import ROOT, byte_tokenizer, tiny
+from support import CPU_BACKEND, byte_tokenizer, tiny
 
 import minference_like as ml
 from minference_like import chat
@@ -95,7 +93,9 @@ def test_demo(capsys, tiny_folder):
 def test_doctor(capsys):
     assert main(["doctor"]) == 0
     out = capsys.readouterr().out
-    assert "transformers" in out and "torch, because" in out and "self-check passed" in out and "FAILS" not in out
+    assert (
+        "transformers" in out and f"{CPU_BACKEND}, because" in out and "self-check passed" in out and "FAILS" not in out
+    )
 
 
 def python(code, **options):
@@ -118,29 +118,6 @@ def test_an_older_transformers_is_named(monkeypatch):
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
     with pytest.raises(ImportError, match="transformers 5.17 or later, and found 4.57.1"):
         ml.__getattr__("patch")
-
-
-@pytest.mark.slow
-def test_the_wheel_is_pure_and_runs_every_method_without_triton(tmp_path, tiny_folder):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "tests", "results"))
-    subprocess.run([sys.executable, "-m", "build", "-w", "-o", tmp_path, source], check=True, capture_output=True)
-    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
-    code = f"""
-import sys
-sys.modules["triton"] = sys.modules["flash_attn"] = sys.modules["torchao"] = None
-import torch, minference_like as ml
-from minference_like.patterns import PATTERNS
-assert ".whl" in ml.__file__
-model, tokenizer = ml.load({tiny_folder!r}, device_map="cpu")
-for name in PATTERNS:
-    ml.patch(model, attn=name, dense_below=0).generate(torch.ones(1, 300, dtype=torch.long), max_new_tokens=2)
-    print(ml.report(model).backend)
-assert not torch.cuda.is_initialized() and "matplotlib" not in sys.modules
-"""
-    result = python(code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(wheel)})
-    assert result.returncode == 0, result.stderr
-    assert set(result.stdout.split()) == {"torch"}
 
 
 def test_flags_may_stand_between_the_file_and_the_questions(tiny_folder, tmp_path, capsys):

@@ -39,8 +39,26 @@ def test_a_sparse_chunk_takes_few_launches_and_as_many_as_are_modelled(monkeypat
     chunks = [launches for launches, _ in one_layer(2**18, monkeypatch, attn="sparse")]
     assert chunks[20]["score_kernel"] == chunks[20]["choose_kernel"] == chunks[20]["fp8_keys_kernel"] == 1
     assert max(x.total() for x in chunks) <= 65
-    modelled = ml.prefill_time(preset_config("llama-3-8b-1m", num_hidden_layers=1), 2**18, attn="sparse")
-    assert modelled.stages["launches"] / gpus.LAUNCH_SECONDS == pytest.approx(sum(x.total() for x in chunks), rel=0.05)
+    configs = (preset_config("llama-3-8b-1m", num_hidden_layers=count) for count in (1, 2))
+    last, both = (ml.prefill_time(x, 2**18, attn="sparse").stages["launches"] / gpus.LAUNCH_SECONDS for x in configs)
+    assert both - last == pytest.approx(sum(x.total() for x in chunks), rel=0.05)
+
+
+@needs_triton
+@needs_fake_card
+def test_the_last_layer_takes_as_many_launches_as_are_modelled(monkeypatch):
+    monkeypatch.setattr(devices, "architecture", lambda device: "sm_90")
+    config, counted = preset_config("llama-3-8b-1m", num_hidden_layers=1), []
+    with fake_model(config) as (model, _):
+        for chunks in (2, 10):
+            with Traffic() as traffic:
+                ml.patch(model)(torch.zeros(1, 8192 * chunks, dtype=torch.long, device="cuda"), logits_to_keep=1)
+            counted.append(traffic)
+    launches = (counted[1].launches - counted[0].launches).total() / 8
+    products, elementwise = counts.until_attention(*cost.layers_of(config, None), 8192)
+    assert products.launches == (counted[1].launches["mm"] - counted[0].launches["mm"]) / 8
+    final_norm = 9  # The model leaves out what lies outside the layers.
+    assert products.launches + elementwise.launches == launches - final_norm
 
 
 @needs_triton
@@ -83,7 +101,8 @@ def test_the_headline_case():
     sparse, dense = (ml.prefill_time("llama-3-8b-1m", "1M", "h100", attn=attn) for attn in ("sparse", "dense"))
     assert sparse.seconds <= 50 and sparse.density <= 0.03
     assert sparse.stages["selection"] <= sparse.stages["attention"] / 3
-    assert dense.stages["attention"] == pytest.approx(32 * 32 * 2**39 * 4 * 128 / (0.4 * 989e12), rel=0.01)
+    # Of the 32 layers, the last attends only for the last token.
+    assert dense.stages["attention"] == pytest.approx(31 * 32 * 2**39 * 4 * 128 / (0.4 * 989e12), rel=0.01)
     assert "modelled, not measured" in str(sparse) and "modelled" in sparse._repr_html_()
 
 

@@ -6,7 +6,7 @@ import logging
 
 import pytest
 import torch
-from support import cache_of, close, on, padded, pair, prompt, tiny, tiny_config, watch_tokens
+from support import CPU_BACKEND, cache_of, close, on, padded, pair, prompt, tiny, tiny_config, watch_tokens
 from transformers import AutoModel, AutoModelForSequenceClassification, DynamicCache, EncoderDecoderCache
 
 import minference_like as ml
@@ -166,7 +166,7 @@ def test_report_is_of_the_prompt_and_not_of_decoding(caplog):
     ours.generate(**padded(50, 20), max_new_tokens=3)
     logging.getLogger("transformers").removeHandler(caplog.handler)
     report = ml.report(ours)
-    assert (report.backend, report.density, report.tokens, report.cache) == ("torch", 1.0, 70, "device")
+    assert (report.backend, report.density, report.tokens, report.cache) == (CPU_BACKEND, 1.0, 70, "device")
     assert report.seconds > 0 and report.peak_bytes > 0
     assert "<table>" in report._repr_html_() and "density" in str(report)
     assert "deprecated" not in caplog.text

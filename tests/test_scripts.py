@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import ROOT
+from support import CPU_BACKEND, ROOT
 
 from minference_like.harness.benchmarks import captured
 from minference_like.harness.benchmarks.card import CHECKS, STAGES
@@ -69,6 +69,18 @@ def test_speed_script_names_back_ends_and_separates_the_phases(tmp_path, tiny_fo
     ].keys()
     assert all("speed_up" in record for record in results.values()) and ("generation", "stock-chunked") in results
     assert (tmp_path / "results/speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.once
+@pytest.mark.skipif(CPU_BACKEND != "vector" or torch.cuda.is_available(), reason="needs the C extension and no GPU")
+def test_cpu_script_gives_a_ratio_for_each_target(tmp_path, tiny_folder):
+    flags = ("--model", tiny_folder, "--long-model", tiny_folder, "--shrink", 8, "--runs", 1, "--no-flex")
+    table = script("cpu.py", *flags, cwd=tmp_path).stdout
+    records = [json.loads(line) for line in (tmp_path / "results/cpu.jsonl").read_text().splitlines()]
+    assert {record["stage"] for record in records} == {"prefill", "short", "decode", "attention", "ask"}
+    assert all(record["ratio"] > 0 and record["work"] in table for record in records)
+    assert len(records[-1]["answers"]) == 6 and "vector, because" in table
 
 
 @pytest.mark.slow

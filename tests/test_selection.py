@@ -195,7 +195,8 @@ def test_where_fp8_fails_its_self_check_triton_scores_in_16_bits(monkeypatch):
     monkeypatch.setattr(devices, "is_real_card", lambda device: True)
     monkeypatch.setattr(selector, "failure", lambda problem: "it is broken in this test" if problem.fp8 else None)
     problem, engine = selector.Problem(torch.get_default_device(), torch.float16, 2, 32, fp8=True), Engine("triton")
+    q = torch.empty(1, 2, 64, 32, dtype=torch.float16)
     with pytest.warns(ml.MinferenceWarning, match="FP8 kernel failed"):
-        assert selector.steps_for(engine, problem, needs_fp8=False) == (triton_selector, False)
+        assert selector.steps_for(engine, q, problem, needs_fp8=False) == (triton_selector, False)
     with pytest.raises(ml.UnsupportedCallError, match="FP8 kernel failed"):
-        selector.steps_for(engine, problem, needs_fp8=True)
+        selector.steps_for(engine, q, problem, needs_fp8=True)

@@ -41,6 +41,7 @@ class Result(NamedTuple):
     peak_bytes: int
     work: float
     answers: list[str]
+    backend: str  # With the reason. It is empty for the stock model.
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -79,11 +80,15 @@ def _read_and_answer(name: str, options: dict[str, Any] | None) -> Result:
         with usage.PeakMemory(model.device) as peak:
             model(prompt, logits_to_keep=1, use_cache=True, **{CACHE: cache})
             devices.synchronize(model.device)
-    seconds, work, answers = time.perf_counter() - began, 1.0 if options is None else report(model).work, []
+    seconds = time.perf_counter() - began
+    work, backend, answers = 1.0, "", []
+    if options is not None:
+        work = report(model).work
+        backend = f"{report(model).backend}, because {report(model).backend_reason}"
     for fact in FACTS:
         turn = open_turn.rest(tokenizer, fact.question) + chat.encode(tokenizer, fact.lead)
         answers.append(chat.generate(model, tokenizer, ids + turn, 7, **{CACHE: copy.deepcopy(cache)}))
-    return Result(str(model.device), len(ids), seconds, peak.bytes, work, answers)
+    return Result(str(model.device), len(ids), seconds, peak.bytes, work, answers, backend)
 
 
 def _show(model: str, results: dict[str, Result]) -> None:
@@ -102,10 +107,18 @@ def _show(model: str, results: dict[str, Result]) -> None:
         ]
         print(Table(rows))
     summary = [
-        (label, f"{r.seconds:.1f} s", show_bytes(r.peak_bytes), f"{r.work:.2f}", f"{sum(right[label])} of {len(FACTS)}")
+        (
+            label,
+            f"{r.seconds:.1f} s",
+            f"{stock.seconds / r.seconds:.2f}x",
+            show_bytes(r.peak_bytes),
+            f"{r.work:.2f}",
+            f"{sum(right[label])} of {len(FACTS)}",
+        )
         for label, r in results.items()
     ]
-    print(f"\n{Table(summary, ('', 'time to read', 'peak memory', 'attention work', 'right'))}")
+    print(f"\nThe patched model's back end was {results['exact'].backend}.")
+    print(f"\n{Table(summary, ('', 'time to read', 'speed', 'peak memory', 'attention work', 'right'))}")
 
 
 def run(arguments: argparse.Namespace) -> None:

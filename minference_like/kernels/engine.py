@@ -73,7 +73,7 @@ def run_kernel(name: str, q: Tensor, piece: Piece, scale: float, mask: Mask, blo
 @functools.cache
 def failure(name: str, problem: Problem) -> str | None:
     if name == "vector":  # It runs the same code for a group of any size, and a large one would take much memory.
-        problem = problem._replace(group=min(problem.group, 3), value_width=problem.value_width or problem.width)
+        problem = problem._replace(group=min(problem.group, 3))
     check = functools.partial(selfcheck.failure, functools.partial(run_kernel, name), problem)
     with torch.autocast(problem.device.type, enabled=False), selfcheck.unobserved():
         if name == "vector":  # With few queries it takes another loop, and splits the keys.
@@ -214,6 +214,18 @@ class Engine:
         self.used.add(name.removesuffix("-packed"))
         return run_kernel(name, q, piece, scale, mask, blocks)
 
+    def _reads_all_pieces(self, q: Tensor, source: Source, mask: Mask, blocks: BlockList | None) -> bool:
+        """Whether the vector kernel takes the whole source in one call."""
+        return source.is_resident and self._takes_vector_kernel(q, source.pieces[0], self._capped(mask), blocks)
+
+    def log_sum_exp(
+        self, q: Tensor, source: Source, scale: float, mask: Mask, blocks: BlockList | None = None
+    ) -> Tensor:
+        """That of `attend`. The vector kernel finds it without reading the values."""
+        if self._reads_all_pieces(q, source, mask, blocks):
+            return vector_attention.attend(q, source.without_values().pieces, scale, self._capped(mask), blocks)[1]
+        return self.attend(q, source, scale, mask, blocks)[1]
+
     def attend(
         self, q: Tensor, source: Source, scale: float, mask: Mask, blocks: BlockList | None = None, on_cpu: bool = False
     ) -> Partial:
@@ -223,7 +235,7 @@ class Engine:
         """
         if len(source.pieces) == 1 and not source.pieces[0].on_host:
             return self.attend_piece(q, source.pieces[0], scale, mask, blocks)
-        if source.is_resident and self._takes_vector_kernel(q, source.pieces[0], self._capped(mask), blocks):
+        if self._reads_all_pieces(q, source, mask, blocks):
             self.used.add("vector")
             return vector_attention.attend(q, source.pieces, scale, self._capped(mask), blocks)
         seen = source.cut(mask.offset - mask.window + 1 if mask.position is None else 0, mask.offset + q.shape[2])

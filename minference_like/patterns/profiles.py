@@ -27,7 +27,7 @@ def grouped_scores(q: Tensor, k: Tensor, scale: float, softcap: float | None = N
 def probabilities(context: Context, tile: int = 4096) -> Iterator[tuple[int, Tensor]]:
     """(first key, [batch, heads, queries, keys of the tile]) of the causal softmax."""
     q, mask = context.q, Mask(context.offset, valid=context.valid)
-    lse = context.engine.attend(q, context.source, context.scale, mask)[1].clamp(min=-1e30)
+    lse = context.engine.log_sum_exp(q, context.source, context.scale, mask).clamp(min=-1e30)
     q_pos = torch.arange(context.offset, context.offset + q.shape[2], device=q.device)[:, None]
     for start, k, _ in context.source.tiles(tile):
         stop = start + k.shape[2]

@@ -1,5 +1,6 @@
 """Counting what a pattern read, what choosing it cost, and how much of the true attention that was."""
 
+import functools
 import operator
 from collections import defaultdict
 from dataclasses import replace
@@ -9,7 +10,6 @@ from torch import Tensor
 
 from ..kernels.devices import is_fake
 from ..kernels.masks import BLOCK, Mask
-from ..kernels.merge import merge
 from .base import Context, Selection
 from .profiles import last_queries
 
@@ -84,12 +84,11 @@ class Tally:
         context.memo["sampled"] = stop
         few = last_queries(context, min(SAMPLE, *((stop - 1) % blocks.rows + 1 for blocks in selection.lists)))
         mask, engine = Mask(few.offset, context.window, valid=context.valid), context.engine.unrecorded()
-        # The denominators need no values, and the vector kernel can leave them out.
-        source = few.source.without_values() if engine.uses_vectors(few.q) else few.source
-        whole = engine.attend(few.q, source, few.scale, mask)[1]
+        whole = engine.log_sum_exp(few.q, few.source, few.scale, mask)
         mask = replace(mask, sink=selection.sink, local=selection.local)
         lists = (replace(blocks, starts=blocks.starts[:, :, -1:], unread=None, fp8=None) for blocks in selection.lists)
-        listed = merge(engine.attend(few.q, source, few.scale, mask, blocks) for blocks in lists)[1]
+        by_list = (engine.log_sum_exp(few.q, few.source, few.scale, mask, blocks) for blocks in lists)
+        listed = functools.reduce(torch.logaddexp, by_list)
         weight = few.q.shape[:2].numel() * (stop - since)
         self.kept.add((listed - whole).exp_().nan_to_num_(1.0).mean(), weight)  # Not a number on padding.
         self.sampled_for += weight

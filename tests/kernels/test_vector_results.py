@@ -152,3 +152,42 @@ def test_scores_of_the_two_bit_keys(dtype, head_dim):
     found = rough_scores(awkward_view(q, choose), *votes.RoughKeys.of(k).groups(1, 19))
     expected = q.double() @ k[:, :, BLOCK:].double().repeat_interleave(3, 1).mT
     torch.testing.assert_close(found, expected[:, :, 0].float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_probes_and_summaries_equal_those_of_float64_on_random_problems(dtype):
+    outliers = 0
+    for seed in range(40):
+        choose = chooser(seed)
+        offset, queries, group = choose.choice([0, 64, 100]), choose.choice([1, 63, 65, 300]), choose.choice([1, 3])
+        chunk = selection.Chunk(offset, queries, offset + queries, group, choose.choice([1, 5, 8]))
+        q = torch.randn(choose.choice([1, 2]), group * choose.choice([1, 2]), queries, choose.choice(HEAD_DIMS[1:]))
+        q = (q * (1 + 3 * (torch.rand(*q.shape[:3], 1) < 0.01))).to(dtype)
+        found = vector_selection.sample(awkward_view(q, choose), 0.2, chunk)
+        expected = selection.sample(q.double(), 0.2, chunk)
+        assert found.positions.equal(expected.positions) and found.outliers.equal(expected.outliers), seed
+        torch.testing.assert_close(found.summary, expected.summary.to(dtype))
+        outliers += int((found.outliers >= 0).sum())
+    assert outliers > 20
+
+
+def test_norms_and_levels_equal_those_of_float64_on_random_problems():
+    for seed in range(40):
+        choose = chooser(seed)
+        offset, queries = choose.choice([0, 100, 1000, 4100]), choose.choice([1, 65, 300])
+        group, probes, window = choose.choice([1, 3]), choose.choice([1, 5]), choose.choice([400, 2**30])
+        chunk = selection.Chunk(offset, queries, offset + queries, group, probes, window)
+        batch, kv_heads, per_head = choose.choice([1, 2]), choose.choice([1, 2]), choose.random() < 0.5
+        seen, _ = chunk.seen_and_forced(torch.device("cpu"))
+        table = 3 * torch.randn(batch, kv_heads, chunk.query_blocks, group, probes, chunk.key_blocks)
+        table[torch.rand(table.shape) < choose.choice([0, 0.3, 1])] = -torch.inf  # Blocks of padding.
+        table.masked_fill_(~seen[:, None, None], torch.nan)  # Scoring may leave these unwritten.
+        guesses = 3 * torch.randn(batch, kv_heads * group, *seen.shape)
+        outliers = torch.randint(-1, probes, guesses.shape[:3], dtype=torch.int32)
+
+        norms = vector_selection.normalise(table, guesses, outliers, chunk)
+        exact = selection.normalise(table.double(), guesses.double(), outliers, chunk)
+        torch.testing.assert_close(list(norms), [x.float() for x in exact], msg=f"seed {seed}")
+        levels = vector_selection.rank(table, guesses, norms, chunk, per_head)
+        errors = (levels - selection.rank(table.double(), guesses.double(), norms, chunk, per_head)).abs()
+        assert errors.max() <= 1 and errors.sum() <= 1 + errors.numel() / 100, seed  # A level is rounded down.
