@@ -35,7 +35,8 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def unit_stride(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
+    """The kernels read memory directly, so a pending negation is applied too."""
+    return (x if x.stride(-1) == 1 else x.contiguous()).resolve_neg()
 
 
 @torch.no_grad()

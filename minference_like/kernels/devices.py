@@ -20,6 +20,12 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def is_transforming() -> bool:
+    """Whether ops are being traced or transformed, as by `jit.trace`, `make_fx` or `vmap`."""
+    makes_graph = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return makes_graph or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+
+
 def is_real_card(device: torch.device) -> bool:
     if device.type in ("cpu", "meta") or active_fake_mode() is not None:
         return False

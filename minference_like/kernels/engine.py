@@ -16,7 +16,6 @@ from .attention import cpu_choice
 from .attention import vector as vector_attention
 from .masks import BlockList, Mask
 from .merge import Partial, merge, nothing
-from .paged import PagedPiece
 from .pieces import TILE, Piece, Source, plain
 from .selfcheck import Problem
 
@@ -55,9 +54,9 @@ def run_kernel(name: str, q: Tensor, piece: Piece, scale: float, mask: Mask, blo
         return packed_backend.attend(q, piece, scale, mask)
     if name == "triton":
         return triton_backend.attend(q, piece, scale, mask, blocks, tuning.tile_for(q, piece, scale, mask, blocks))
-    if name == "vector" and not isinstance(piece, PagedPiece):
+    if name == "vector" and vector_attention.can_read(piece):
         return vector_attention.attend(q, [piece], scale, mask, blocks)
-    if not piece.is_plain:
+    if name == "vector" or not piece.is_plain:
         tiles = (tile.unpacked() for tile in piece.split(TILE) if tile.start < mask.offset + q.shape[2])
         return merge(run_kernel(name, q, tile, scale, mask, own) for tile, own in _with_lists(tiles, blocks))
     k, v = plain(piece.keys), plain(piece.values)
@@ -159,7 +158,12 @@ class Engine:
 
     def uses_vectors(self, q: Tensor) -> bool:
         """Fake tensors have no memory for C to read, and a trace would leave out what C computes."""
-        if self.requested not in ("auto", "vector") or not q.is_cpu or type(q) is not Tensor or torch._C._is_tracing():
+        if (
+            self.requested not in ("auto", "vector")
+            or not q.is_cpu
+            or type(q) is not Tensor
+            or devices.is_transforming()
+        ):
             return False
         return vector.why_not(q.device, q.dtype) is None
 
@@ -216,7 +220,9 @@ class Engine:
 
     def _reads_all_pieces(self, q: Tensor, source: Source, mask: Mask, blocks: BlockList | None) -> bool:
         """Whether the vector kernel takes the whole source in one call."""
-        return source.is_resident and self._takes_vector_kernel(q, source.pieces[0], self._capped(mask), blocks)
+        if not q.is_cpu or not source.is_resident or not all(map(vector_attention.can_read, source.pieces)):
+            return False
+        return self._takes_vector_kernel(q, source.pieces[0], self._capped(mask), blocks)
 
     def log_sum_exp(
         self, q: Tensor, source: Source, scale: float, mask: Mask, blocks: BlockList | None = None

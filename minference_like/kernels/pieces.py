@@ -107,8 +107,8 @@ class Source:
 
     @property
     def is_resident(self) -> bool:
-        """Whether there are pieces, and all of them lie on the computing device, outside any pages."""
-        return bool(self.pieces) and all(type(piece) is Piece and not piece.on_host for piece in self.pieces)
+        """Whether there are pieces, and all of them lie on the computing device."""
+        return bool(self.pieces) and not any(piece.on_host for piece in self.pieces)
 
     def cut(self, start: int, stop: int) -> "Source":
         return Source([p.cut(start, stop) for p in self.pieces if p.start < stop and p.stop > start], self.link)

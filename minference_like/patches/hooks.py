@@ -7,9 +7,25 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
+from .model_ref import Method
+
 # Transformers leaves its own hooks in place, which do nothing unless hidden states are asked for.
 # PyTorch's FLOP counter only notes which module is running.
 _IDLE = ("transformers.", "torch.utils.module_tracker")
+# The modules of these packages keep nothing of what passes through them.
+_LIBRARIES = frozenset(
+    {
+        "accelerate",
+        "bitsandbytes",
+        "compressed_tensors",
+        "kernels",
+        "minference_like",
+        "peft",
+        "torch",
+        "torchao",
+        "transformers",
+    }
+)
 
 
 def forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:
@@ -29,14 +45,24 @@ def foreign_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:
     return [x for x in forward_hooks(modules) if not str(getattr(x, "__module__", "")).startswith(_IDLE)]
 
 
-def _is_from(package: str, code: object) -> bool:
-    return str(getattr(code, "__module__", "")).startswith(f"{package}.")
+def _is_library_code(forward: Any) -> bool:
+    """Whether it comes from a known library at every level of wrapping. `functools.wraps` copies `__module__`, so the
+    function's globals tell."""
+    if isinstance(forward, Method):  # It stands for the class's forward.
+        return True
+    if isinstance(forward, functools.partial):  # Our wrappers and accelerate's are such.
+        wrapped = [x for x in forward.args[:1] if not isinstance(x, nn.Module)]
+        return all(map(_is_library_code, [forward.func, *wrapped]))
+    package = getattr(forward, "__globals__", {}).get("__name__", "").partition(".")[0]
+    inner = getattr(forward, "__wrapped__", None)
+    return package in _LIBRARIES and (inner is None or _is_library_code(inner))
 
 
-def has_foreign_forward(module: nn.Module) -> bool:
-    """Whether this instance's forward was replaced, other than by our wrappers and accelerate's placement hook."""
-    is_placed = _is_from("accelerate", vars(module).get("_hf_hook"))
-    forward = vars(module).get("_old_forward" if is_placed else "forward")
-    while isinstance(forward, functools.partial) and _is_from("minference_like", forward.func):
-        forward = forward.args[0]
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+def runs_foreign_code(module: nn.Module) -> bool:
+    """Whether a user's code runs as this module's forward: in its class, on the instance or as accelerate's hook."""
+    placement = vars(module).get("_hf_hook")
+    hooks = [] if placement is None else getattr(placement, "hooks", [placement])
+    if not all(type(hook).__module__.startswith("accelerate.") for hook in hooks):
+        return True
+    replaced = [vars(module)[name] for name in ("forward", "_old_forward") if name in vars(module)]
+    return not all(map(_is_library_code, [type(module).forward, *replaced]))

@@ -83,7 +83,7 @@ def _run_wanted(forward: Callable[..., Any], step: Step, unread: int, hidden: Te
     """
     assert step.call.unread is not None
     start, attended = step.start + unread, None
-    if step.layer.index == step.call.unread.first_layer:
+    if step.layer.index == step.call.unread.first_layer and step.layer.attention is not None:
         try:
             replace(step, wanted_from=start).run(forward, hidden, kwargs)
         except AttentionDone as done:

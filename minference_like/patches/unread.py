@@ -6,13 +6,13 @@ For those tokens the last layer that stores keys and values can stop at its atte
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..kernels.devices import is_fake
 from ..patterns import Dense, Pattern
 from . import refusals
 from .call import Call, Unread
-from .hooks import has_foreign_forward, has_inner_hooks
+from .hooks import has_inner_hooks, runs_foreign_code
 from .rows import pattern_of
 from .spec import LayerSpec, ModelSpec
 
@@ -25,6 +25,8 @@ def wanted_tokens(spec: ModelSpec, kwargs: dict[str, Any], tokens: int) -> int:
         refusals.asked_for(name, kwargs, spec.config) for name in ("output_hidden_states", "output_router_logits")
     )
     if needs_all or not spec.skips_unread or kwargs.get("labels") is not None:
+        return tokens
+    if runs_foreign_code(spec.head):  # It need not even take our keyword.
         return tokens
     keep = kwargs.get("logits_to_keep", 0)
     if isinstance(keep, int):
@@ -45,9 +47,14 @@ def selects_for(pattern: Pattern, wanted: int) -> bool:
 
 def _is_watched(spec: ModelSpec, first_layer: int) -> bool:
     """Whether somebody's code could see the hidden states that would be left out."""
-    below_head = spec.path[spec.path.index(spec.head) + 1 :]
-    in_layers = (part for layer in spec.modules[first_layer:] for part in layer.modules())
-    return has_inner_hooks(spec.head) or any(map(has_foreign_forward, (*below_head, *spec.tokenwise, *in_layers)))
+    whole_layers = set(spec.modules[:first_layer])
+
+    def has_foreign_code(module: nn.Module) -> bool:
+        return module not in whole_layers and (
+            runs_foreign_code(module) or any(map(has_foreign_code, module.children()))
+        )
+
+    return has_inner_hooks(spec.head) or has_foreign_code(spec.head)
 
 
 def plan(call: Call, wanted: int) -> Unread | None:

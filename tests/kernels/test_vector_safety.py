@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import ON_VECTORS, cache_of, close, generated, on, pair, prompt
 from test_kernels import assert_accurate, qkv
+from torch.fx.experimental.proxy_tensor import make_fx
 from vector_cases import attention_problem
 
 import minference_like as ml
@@ -40,8 +41,8 @@ def lists(*entries, shape=(1, 1, 2), dtype=torch.int32, **more):
         (lambda: lists(5, 5, span=1), "without overlapping"),
         (lambda: lists(0, END, 128), "END may only follow"),
         (lambda: lists(0, shape=(1, 1, 1)), "Dimension 2 of BlockList.starts has size 1. It must have 2"),
-        (lambda: lists(0, shape=(1, 3, 2)), "1, 2 or 4 lists"),
-        (lambda: lists(0, shape=(2, 1, 2)), "1 or 1 rows"),
+        (lambda: lists(0, shape=(1, 3, 2)), "has 3 lists"),
+        (lambda: lists(0, shape=(2, 1, 2)), "has 2 rows"),
         (lambda: lists(0, shape=(1, 2)), "has 3 dimensions"),
         (lambda: lists(0, dtype=torch.float32), "dtype"),
         (lambda: lists(0, span=0), "span=0"),
@@ -229,8 +230,34 @@ def test_decoding_reads_the_cache_where_it_lies(options, monkeypatch):
     close(step(), expected)
 
 
-def test_a_trace_holds_the_attention():
+class Halved(packed.Packed):
+    """A format of a user's own, in which the codes stand for twice as much."""
+
+    def unpack(self):
+        return 2 * super().unpack()
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda k, v: Piece(pack(k, 8, 32, True), v),
+        lambda k, v: Piece(k, pack(v, 1, 16, False)),
+        lambda k, v: Piece(Halved(**vars(pack(k, 8, 32, True))), v),
+    ],
+    ids=["keys alone", "one bit", "a subclass"],
+)
+def test_a_users_own_way_of_storing_a_piece_is_read_rightly(store):
+    q, k, v = qkv(3, 192, 4, 2)
+    pieces = [Piece(k, v).cut(0, 64), replace(store(k[:, :, 64:], v[:, :, 64:]), start=64)]
+    ((_, k, v),) = Source(pieces).tiles()
+    assert_accurate(engine.Engine().attend(q, Source(pieces), 32**-0.5, Mask(189))[0], q, k, v)
+
+
+def test_traces_transforms_and_lazy_views_get_the_right_result():
     q, k, v = qkv(20, 20)
+    assert_accurate(make_fx(lambda *x: ml.attention(*x))(q, k, v)(2 * q, k, v), 2 * q, k, v)
+    assert_accurate(torch.func.functionalize(ml.attention)(q, k, v), q, k, v)
+    assert_accurate(ml.attention(q, k, torch._neg_view(v)), q, k, -v)
     with pytest.warns((torch.jit.TracerWarning, DeprecationWarning, FutureWarning)):
         traced = torch.jit.trace(lambda *x: ml.attention(*x), (q, k, v), check_trace=False)
     assert_accurate(traced(2 * q, k, v), 2 * q, k, v)

@@ -57,7 +57,7 @@ def _lists(choose, q, k, v, mask):
     span = choose.choice([1, 1, 7, 32, 64, 64, 128])
     rows = choose.choice([1, 32, 64, 64, 128])
     query_blocks = cdiv(mask.offset % rows + queries, rows)
-    lists = choose.choice([1, k.shape[1], heads])
+    lists = choose.choice([1, k.shape[1], heads, heads // 2 if heads == 4 * k.shape[1] else 1])
     entries = cdiv(k.shape[2], span) + 1
     keep = torch.rand(choose.choice([1, batch]), lists, query_blocks, entries) < choose.choice([0.0, 0.1, 0.5, 1.0])
     starts = torch.arange(entries) * span - choose.choice([0, 0, choose.randrange(span)])

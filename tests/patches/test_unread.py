@@ -1,16 +1,22 @@
 """When only the last logits are wanted, the last layers leave out the other tokens, and nobody can tell."""
 
 import copy
+import functools
+import itertools
+import types
 
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module
 from support import cache_of, close, on, padded, pair, prompt, tiny, tiny_config
+from tiny_types import tiny_type
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import LlamaForCausalLM
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import minference_like as ml
 from minference_like.memory import cost, counts
+from minference_like.patches import hooks
 from minference_like.patches.api import find_patch
 
 pytestmark = pytest.mark.cpu
@@ -106,33 +112,77 @@ def test_hidden_states_a_loss_and_lazy_logits_get_everything():
     close(lazy[:, :50], stock(ids).logits[:, :50])
 
 
-@pytest.mark.parametrize("name", ["model", "model.norm", "model.layers.1", "model.layers.1.mlp.down_proj"])
-@pytest.mark.parametrize("how", ["hook", "forward replaced before the patch", "forward replaced after the patch"])
-def test_users_code_inside_the_model_sees_every_token(name, how):
-    def watch(model):
-        module, seen = model.get_submodule(name), []
+class Recorder(torch.nn.Module):
+    def __init__(self, inner, note):
+        super().__init__()
+        self.inner, self.note = inner, note
 
-        def note(output):
-            seen.append((output if torch.is_tensor(output) else output[0]).clone())
-            return output
+    def forward(self, x):
+        return self.note(self.inner(x))
 
-        if how == "hook":
-            module.register_forward_hook(lambda module, args, output: note(output))
-        else:
-            forward = module.forward
-            module.forward = lambda *args, **kwargs: note(forward(*args, **kwargs))
-        return seen
 
-    stock, ours = tiny(), tiny()
-    if "before" in how:
-        found = watch(ours)
-        ml.patch(ours)
+def watch(model, name, how, monkeypatch):
+    """A list that gains each output of the named module."""
+    module, seen = model.get_submodule(name), []
+
+    def note(output):
+        seen.append((output if torch.is_tensor(output) else output[0]).clone())
+        return output
+
+    def noting(forward):
+        return functools.wraps(forward)(lambda *args, **kwargs: note(forward(*args, **kwargs)))
+
+    class Noting(ModelHook):
+        def post_forward(self, module, output):
+            return note(output)
+
+    if "placed" in how:
+        add_hook_to_module(module, AlignDevicesHook("cpu"))
+    if how == "hook":
+        module.register_forward_hook(lambda module, args, output: note(output))
+    elif how == "wrapper":
+        model.set_submodule(name, Recorder(module, note))
+    elif how == "class":
+        monkeypatch.setattr(type(module), "forward", noting(type(module).forward))
+    elif how == "placed, with a hook of accelerate":
+        add_hook_to_module(module, Noting(), append=True)
     else:
-        found = watch(ml.patch(ours))
-    expected = watch(stock)
-    for model in (ours, stock):
+        module.forward = noting(module.forward)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "name, how",
+    [
+        *itertools.product(["model", "model.norm", "model.layers.1", "model.layers.1.mlp"], ["hook", "forward"]),
+        *itertools.product(
+            ["model.norm", "model.layers.1.mlp"], ["wrapper", "placed", "placed, with a hook of accelerate"]
+        ),
+    ],
+)
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_users_code_inside_the_model_sees_every_token(name, how, patch_first, monkeypatch):
+    stock, ours = tiny(), ml.patch(tiny()) if patch_first else tiny()
+    expected, found = (watch(model, name, how, monkeypatch) for model in (stock, ours))
+    for model in (stock, ours if patch_first else ml.patch(ours)):
         model(prompt(200), logits_to_keep=1)
     close(torch.cat(found, 1), expected[0])
+
+
+def test_a_forward_that_is_replaced_in_its_class_sees_every_token(monkeypatch):
+    stock = tiny()
+    seen = watch(stock, "model", "class", monkeypatch)
+    for model in (stock, ml.patch(tiny())):
+        model(prompt(200), logits_to_keep=1)
+    close(seen[-1], seen[0])
+
+
+def test_a_last_layer_without_attention_runs_once_for_the_wanted_tokens():
+    stock = tiny_type("nemotron_h", layers_block_type=["attention", "mamba", "mlp"], num_hidden_layers=3)
+    ours, mlp = ml.patch(copy.deepcopy(stock)), stock.model.layers[-1]
+    close(*(model(prompt(200), logits_to_keep=1).logits for model in (ours, stock)))
+    saved = linear_flops(stock, prompt(200), logits_to_keep=1) - linear_flops(ours, prompt(200), logits_to_keep=1)
+    assert saved == 2 * 199 * sum(x.numel() for x in mlp.parameters() if x.dim() == 2)
 
 
 class Pooling(LlamaForCausalLM):
@@ -146,8 +196,16 @@ class Pooling(LlamaForCausalLM):
         return CausalLMOutputWithPast(logits=logits, past_key_values=output.past_key_values)
 
 
-def test_the_proof_finds_a_head_that_reads_the_other_tokens():
+def test_a_head_of_the_users_own_may_read_the_other_tokens():
+    stock, ours = tiny(), tiny()
+    for model in (stock, ours):
+        model.forward = types.MethodType(Pooling.forward, model)
+    close(*(model(prompt(100), logits_to_keep=1).logits for model in (ml.patch(ours), stock)))
+
+
+def test_the_proof_finds_a_librarys_head_that_reads_the_other_tokens(monkeypatch):
+    monkeypatch.setattr(hooks, "_LIBRARIES", hooks._LIBRARIES | {__name__})
     stock = Pooling(tiny_config()).eval()
     ours = ml.patch(copy.deepcopy(stock))
     close(ours(prompt(100), logits_to_keep=1).logits, stock(prompt(100), logits_to_keep=1).logits)
-    assert find_patch(ml.patch(tiny("starcoder2"))).spec.skips_unread
+    assert not find_patch(ours).spec.skips_unread and find_patch(ml.patch(tiny("starcoder2"))).spec.skips_unread

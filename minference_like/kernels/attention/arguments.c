@@ -136,10 +136,13 @@ static bool read_by_list(PyObject *owners, PyObject *object, Expected expected, 
     long long batch = scoring->q.shape[0];
     long long heads = scoring->q.shape[1];
     long long lists = tensor->shape[1];
-    if ((tensor->shape[0] != 1 && tensor->shape[0] != batch) ||
-        (lists != 1 && lists != scoring->kv_heads && lists != heads))
-        return refuse("%s begins with sizes [%lld, %lld]. Give it 1 or %lld rows, and 1, %lld or %lld lists.",
-                      expected.name, (long long)tensor->shape[0], lists, batch, (long long)scoring->kv_heads, heads);
+    if (tensor->shape[0] != 1 && tensor->shape[0] != batch)
+        return refuse("%s has %lld rows. Give it one for all, or one for each of the batch's %lld.", expected.name,
+                      (long long)tensor->shape[0], batch);
+    bool nests = lists >= 1 && most(lists, problem->lists) % least(lists, problem->lists) == 0;
+    if (!nests || heads % lists != 0)
+        return refuse("%s has %lld lists. Give it one for all heads, %lld for the KV heads or %lld for the heads.",
+                      expected.name, lists, (long long)scoring->kv_heads, heads);
     problem->lists = most(problem->lists, lists);
     return true;
 }

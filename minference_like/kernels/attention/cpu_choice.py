@@ -34,7 +34,7 @@ def _sdpa_wins(dtype: torch.dtype, group: int, head_dim: int, value_dim: int) ->
 
 
 def sdpa_is_faster(q: Tensor, piece: Piece) -> bool:
-    if q.shape[2] < _QUERIES or piece.tokens < _KEYS:
+    if q.shape[2] < _QUERIES or piece.tokens < _KEYS or torch.are_deterministic_algorithms_enabled():
         return False
     group = min(q.shape[1] // piece.keys.shape[1], 4)  # Larger groups only make the sample slower.
     return _sdpa_wins(q.dtype, group, q.shape[3], piece.values.shape[3])

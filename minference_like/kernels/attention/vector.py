@@ -13,6 +13,16 @@ from ..packed import Packed
 from ..pieces import Piece
 
 
+def can_read(piece: Piece) -> bool:
+    """A paged cache, or a user's own kind of quantisation, must first be unpacked in tiles."""
+    if type(piece) is not Piece:
+        return False
+    for x in (piece.keys, piece.stored_values):
+        if isinstance(x, Packed) and (type(x) is not Packed or x.bits not in (2, 4, 8)):
+            return False
+    return True
+
+
 def _fields(x: Packed) -> tuple[Any, ...]:
     return x.codes, x.step, x.low, x.bits, x.group, x.per_channel, x.width, x.tokens, x.skip, x.floating
 
@@ -21,11 +31,10 @@ def scoring_arguments(q: Tensor, pieces: Sequence[Piece], scale: float, mask: Ma
     """What `read_scoring` in this folder's arguments.c takes."""
     described = []
     for piece in pieces:
-        keys, values = piece.keys, piece.values
-        if isinstance(keys, Packed) and isinstance(values, Packed):
-            described.append((piece.start, _fields(keys), _fields(values)))
-        else:
-            described.append((piece.start, keys, values))  # type: ignore[arg-type]
+        values = piece.values
+        described_keys = _fields(piece.keys) if isinstance(piece.keys, Packed) else piece.keys
+        described_values = _fields(values) if isinstance(values, Packed) else values
+        described.append((piece.start, described_keys, described_values))
     offset = mask.offset if mask.position is None else int(mask.position)
     return q, tuple(described), scale, mask.softcap or 0.0, offset, mask.window, mask.sink, mask.local, mask.valid
 

@@ -1,6 +1,6 @@
 // The kernels for AVX-512 with its bf16 products, which multiply two pairs of numbers in each lane.
 #include "target.h"
-#if defined(__x86_64__)
+#ifdef BUILDS_AVX512_BF16
 #include <immintrin.h>
 
 BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")

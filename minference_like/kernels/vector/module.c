@@ -2,6 +2,7 @@
 #include <Python.h>
 
 #include "arguments.h"
+#include "target.h"
 #include "tensors.h"
 #include "threads.h"
 
@@ -20,8 +21,10 @@ static void find_instruction_sets(void) {
     bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#ifdef BUILDS_AVX512_BF16
     if (has_avx512 && __builtin_cpu_supports("avx512bf16"))
         available[available_count++] = (InstructionSet){"avx512_bf16", &avx512_bf16_kernels};
+#endif
     if (has_avx512)
         available[available_count++] = (InstructionSet){"avx512", &avx512_kernels};
     if (has_avx2)
