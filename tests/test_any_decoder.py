@@ -189,7 +189,7 @@ def test_a_pattern_applies_to_the_full_layers_alone(model_type):
             layer.attention.register_forward_pre_hook(narrow, with_kwargs=True)
     close(ours(text(200)).logits, stock(text(200)).logits)
     ml.patch(ours, "sparse", {"density": 0.3}, dense_below=0, chunk_size=256)
-    assert ours(text(900), logits_to_keep=1).logits.isfinite().all() and 0.3 < ml.report(ours).density < 0.6
+    assert ours(text(900)).logits.isfinite().all() and 0.3 < ml.report(ours).density < 0.6
 
 
 @pytest.mark.parametrize("model_type", KINDS)

@@ -85,7 +85,8 @@ def test_demo(capsys, tiny_folder):
     assert main(["demo", "--model", tiny_folder, "--attn", "a_shape"]) == 0
     lines, names = capsys.readouterr().out.splitlines(), ("stock", "exact", "a_shape")
     rows = [line.split() for line in lines if line.startswith(names)]
-    assert tuple(row[0] for row in rows) == names and float(rows[2][5]) < float(rows[1][5]) == float(rows[0][5]) == 1
+    assert tuple(row[0] for row in rows) == names and float(rows[2][6]) < float(rows[1][6]) == float(rows[0][6]) == 1
+    assert rows[0][3] == "1.00x" and any("back end was" in line for line in lines)
     answers = [[line.split()[1:] for line in lines if line.startswith(f"  {name}")] for name in names]
     assert len(answers[0]) >= 5 and answers[0] == answers[1]
 

@@ -202,8 +202,8 @@ class TestSelfCheck:
         monkeypatch.setitem(library.KERNELS, "cpu-sdpa", broken)
         q, k, v = (x.cpu() for x in qkv(70, 70))
         with pytest.warns(ml.MinferenceWarning, match="cpu-sdpa kernel failed its self-check"):
-            assert_accurate(ml.attention(q, k, v), q, k, v)
-        assert_accurate(ml.attention(q, k, v), q, k, v)
+            assert_accurate(ml.attention(q, k, v, backend="torch"), q, k, v)
+        assert_accurate(ml.attention(q, k, v, backend="torch"), q, k, v)
 
     @needs_triton
     def test_broken_triton_is_an_error_when_it_was_asked_for(self, monkeypatch):

@@ -72,10 +72,12 @@ def test_glm_at_160k_needs_little_beside_weights_and_cache():
 def test_the_plan_matches_a_fake_card(options, on_host):
     """Four of Llama's layers. eval/memory.py runs the whole models at a million tokens."""
     config = preset_config("llama-3-8b-1m", num_hidden_layers=4)
-    peaks, plan = measure(config, 2**18, options), ml.plan(config, 2**18, max_new_tokens=1, **options)
+    peaks = measure(config, 2**18, options, logits_to_keep=0)
+    plan = ml.plan(config, 2**18, max_new_tokens=1, **options)
     assert peaks.card <= float(options["max_memory"][:-3]) * GIB
     assert (peaks.host_cache > 0) == on_host
     assert plan.fits and plan.device_bytes == pytest.approx(peaks.card, rel=0.05)
+    assert measure(config, 2**18, options).card <= peaks.card, "leaving out unread work takes no more memory"
 
 
 GEMMA_4_E2B = dict(

@@ -5,7 +5,19 @@ import pickle
 
 import pytest
 import torch
-from support import BACKENDS, FAMILIES, cache_of, close, generated, on, padded, pair, prompt, same_generation
+from support import (
+    BACKENDS,
+    FAMILIES,
+    cache_of,
+    close,
+    generated,
+    needs_triton,
+    on,
+    padded,
+    pair,
+    prompt,
+    same_generation,
+)
 from tiny_types import tiny_type
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -150,9 +162,10 @@ class Trace(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("options", OPTIONS[:4], ids=str)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_triton)])
 @pytest.mark.slow
 def test_consecutive_steps_have_identical_traces(backend, options):
+    """A CUDA graph needs that, so it is asked of the back ends that run on a GPU."""
     if backend == "torch" and "decode" in options:
         pytest.skip("PyTorch's gather learns the positions on the host")
     _, ours = pair(config=ONE_LAYER, **options, backend=backend)

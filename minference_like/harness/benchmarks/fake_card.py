@@ -89,8 +89,11 @@ class Peaks(NamedTuple):
     host_cache: int
 
 
-def measure(config: Any, tokens: int, options: dict[str, Any] | None = None) -> Peaks:
-    """A prefill and a decoding step with only the last logits kept: patched with `options`, or stock without."""
+def measure(config: Any, tokens: int, options: dict[str, Any] | None = None, logits_to_keep: int = 1) -> Peaks:
+    """A prefill and a decoding step with only the last logits kept: patched with `options`, or stock without.
+
+    With `logits_to_keep=0` a patched model runs its last layer for every token, which is what a plan makes room for.
+    """
     with fake_model(config) as (model, live):
         if options is None:
             AttentionInterface.register("fake_card", _fused)
@@ -98,7 +101,7 @@ def measure(config: Any, tokens: int, options: dict[str, Any] | None = None) -> 
         else:
             patch(model, **options)
         ids = torch.zeros(1, tokens, dtype=torch.long, device="cuda")
-        cache = model(ids, logits_to_keep=1, use_cache=True)[CACHE]
+        cache = model(ids, logits_to_keep=logits_to_keep, use_cache=True)[CACHE]
         working = live.peak["cuda"] - live.now["cuda"]
         model(ids[:, :1], **{CACHE: cache})
         return Peaks(
