@@ -59,7 +59,8 @@ def prefill(arguments):
     tokens = 7680 // arguments.shrink
     methods = {"exact": {"progress": False}, "sparse": {"attn": "sparse", "progress": False}}
     found = by_name(speed.generation(model, prose_ids(tokenizer, tokens), 1, arguments.runs, methods, chunked=False))
-    for name, target in (("exact", 1.05), ("sparse", 1.5)):
+    targets = {"exact": 1.0, "sparse": 1.0} if arguments.busy else {"exact": 1.05, "sparse": 1.5}
+    for name, target in targets.items():
         times = {"seconds": found[name]["prefill_seconds"], "stock_seconds": found["stock"]["prefill_seconds"]}
         yield ratio(f"{tokens:,} tokens, {name}, speed over stock", found[name]["speed_up"], target, **times)
 

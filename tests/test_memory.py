@@ -1,5 +1,7 @@
 """Peak memory: real on tiny models, and on fake GPUs for full-size ones."""
 
+import platform
+
 import pytest
 import torch
 from support import cache_of, needs_fake_card, on, padded, pair, prompt, tiny_config
@@ -9,7 +11,7 @@ from transformers import AutoConfig
 import minference_like as ml
 from minference_like.commands import main
 from minference_like.harness.benchmarks.fake_card import LiveBytes, fake_model, measure
-from minference_like.memory import fit
+from minference_like.memory import fit, usage
 from minference_like.utils.presets import preset_config
 from minference_like.utils.units import GIB
 
@@ -192,3 +194,15 @@ def test_cpu_embedding():
     torch.testing.assert_close(ours(prompt(50)).logits, stock(prompt(50)).logits, atol=2e-4, rtol=0)
     with pytest.raises(ml.OptionError, match="shares the embedding"):
         pair(config={"tie_word_embeddings": True}, cpu_embedding=True)
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's heap")
+def test_a_long_prompt_on_a_cpu_gives_back_the_holes_in_the_heap():
+    _, ours = pair()
+    ours(prompt(2100), logits_to_keep=1)
+    blocks = [torch.ones(25_000) for _ in range(4000)]  # Each is too small to get pages of its own.
+    del blocks[::2]
+    with_holes = usage.used_bytes(torch.device("cpu"))
+    ours(prompt(2100), logits_to_keep=1)
+    assert usage.used_bytes(torch.device("cpu")) < with_holes - 1000 * blocks[0].nbytes

@@ -1,7 +1,9 @@
 """Asking devices and the host how much memory they have and use, and giving some back."""
 
+import ctypes
 import functools
 import os
+import sys
 import threading
 from pathlib import Path
 
@@ -15,6 +17,8 @@ _CGROUPS = (  # limit, usage, statistics and the name of the reclaimable page ca
     ("memory.max", "memory.current", "memory.stat", "inactive_file"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
 )
+# Only glibc has it. Its heap keeps the pages of freed tensors that lie between live ones.
+_TRIM_HEAP = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def can_spill(device: torch.device) -> bool:
@@ -25,9 +29,11 @@ def can_spill(device: torch.device) -> bool:
 
 
 def release(device: torch.device) -> None:
-    """Hand cached blocks back, so that a retry does not meet the same fragments."""
+    """Hand the allocator's free blocks back, so that later work does not meet the same fragments."""
     if is_real_card(device):
         torch.get_device_module(device).empty_cache()
+    elif device.type == "cpu" and _TRIM_HEAP is not None:
+        _TRIM_HEAP(0)
 
 
 def release_pinned(device: torch.device) -> None:

@@ -138,6 +138,7 @@ def _in_chunks(
         while not prefill.attempt(_finish, call, source, call.memos[source], layer=source):
             pass
         del call.memos[source]
+    prefill.end_layer(layer.index)
     return output if rest is None else (output, *rest)
 
 

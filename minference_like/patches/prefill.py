@@ -12,6 +12,7 @@ from ..caches.state import CacheState
 from ..errors import DoesNotFitError, warn
 from ..kernels import devices, pinned
 from ..memory import usage
+from ..memory.fit import CPU_CHUNK
 from .metadata import AttentionMetadata
 from .progress import AFTER_CHUNK
 
@@ -93,6 +94,12 @@ class Prefill:
             self.bar.update(min(output.shape[:2].numel() / len(self.layer_devices), self.bar.total - self.bar.n))
         if (after_chunk := AFTER_CHUNK.get()) is not None:
             after_chunk()
+
+    def end_layer(self, layer: int) -> None:
+        """On a CPU, the holes that a long prompt's temporaries leave would add half as much again to its memory."""
+        device = self.layer_devices[layer]
+        if device.type == "cpu" and self.metadata.batch * self.metadata.tokens > CPU_CHUNK:
+            usage.release(device)
 
     def attempt(self, work: Callable[..., None], *args: Any, layer: int | None, size: int = 1) -> bool:
         """Run `work`. If it ran out of memory, make room and return False."""
