@@ -12,6 +12,7 @@ from torch import Tensor
 from ..caches import recurrent
 from ..caches.store import Store
 from ..kernels import devices, library
+from ..kernels.attention import vector as vector_attention
 from ..kernels.engine import Engine, run_kernel
 from ..kernels.gather import Gatherer
 from ..kernels.host import host_is_faster
@@ -62,7 +63,7 @@ def plain_step(step: Step, q: Tensor, k: Tensor, v: Tensor, scale: float, engine
     if tail is None or store.lent or (valid is not None and valid.device != q.device):
         return None
     for piece in store.sealed:
-        if slides or piece.on_host or type(piece.keys) is Packed:
+        if slides or piece.on_host or isinstance(piece.keys, Packed) or isinstance(piece.stored_values, Packed):
             return None
     keys, values, at = tail.keys, tail.stored_values, step.start - tail.start
     fits = at < keys.shape[2] and k.shape[1::2] == keys.shape[1::2] and q.dtype == k.dtype == v.dtype == keys.dtype
@@ -75,6 +76,8 @@ def plain_step(step: Step, q: Tensor, k: Tensor, v: Tensor, scale: float, engine
     mask = Mask(step.start, valid=valid, softcap=engine.softcap)
     kind = q.shape, k.shape[1], v.shape[3], q.device, q.dtype, engine.softcap
     name = call.kernels.get(kind) or call.kernels.setdefault(kind, engine.kernel(q, latest, mask, None))
+    if name == "vector":
+        return vector_attention.attend(q, (*store.sealed, latest), scale, mask)
     partials = []
     for piece in (*store.sealed, latest):
         if name in library.KERNELS:

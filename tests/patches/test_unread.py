@@ -41,8 +41,8 @@ def test_two_layers_take_at_most_two_thirds_of_stocks_linear_products(attn, chun
 
 
 def test_the_time_model_counts_the_products_that_run():
-    (_, ours), (first, last) = pair(), cost.layers_of(tiny_config(), None)
-    head = 2 * 64 * 128
+    (stock, ours), (first, last) = pair(), cost.layers_of(tiny_config(), None)
+    head = linear_flops(stock, prompt(600), logits_to_keep=1) - linear_flops(stock.model, prompt(600))
     modelled = (
         counts.linear(first, 600).flops + counts.until_attention(last, 600)[0].flops + counts.linear(last, 1).flops
     )
