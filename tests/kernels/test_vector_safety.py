@@ -204,10 +204,14 @@ def test_report_and_doctor_say_which_path_ran_and_why(monkeypatch, capsys):
     assert main(["doctor"]) == 0 and "torch, because it was never built" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("ours, sdpa, expected", [(1.0, 2.0, "vector"), (1.05, 1.0, "vector"), (2.0, 1.0, "cpu-sdpa")])
-def test_dense_attention_goes_to_sdpa_where_that_is_clearly_faster(ours, sdpa, expected, monkeypatch):
-    times = [sdpa, ours]
-    monkeypatch.setattr(devices, "seconds", lambda work, device: work() and times.pop())
+@pytest.mark.parametrize(
+    "our_times, expected",
+    [([0.5], "vector"), ([1.05], "vector"), ([9.0, 9.0, 0.5], "vector"), ([2.0] * 10, "cpu-sdpa")],
+)
+def test_dense_attention_goes_to_sdpa_where_that_is_clearly_faster(our_times, expected, monkeypatch):
+    """SDPA takes one second in every round."""
+    times = [seconds for ours in our_times for seconds in (ours, 1.0)]
+    monkeypatch.setattr(devices, "seconds", lambda work, device: work() and times.pop(0))
     monkeypatch.setattr(cpu_choice, "_sdpa_wins", cpu_choice._sdpa_wins.__wrapped__)
     q, k, v = qkv(600, 1100, 2)
     assert engine.Engine().kernel(q, Piece(k, v), Mask(500), None) == expected and not times

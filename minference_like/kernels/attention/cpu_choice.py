@@ -4,6 +4,7 @@ SDPA rests on a BLAS library, whose speed differs severalfold between makes of C
 """
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from . import vector
 
 _QUERIES = 512  # The size of the timed sample. A smaller call is not worth the timing, and takes the vector kernel.
 _KEYS = 1024
+_ROUNDS = 10  # SDPA must stay ahead for this long, since one busy moment can spoil a round of a few milliseconds.
 _MARGIN = 1.1  # SDPA must be this many times as fast, so that a near tie does not change the rounding between runs.
 
 
@@ -28,9 +30,15 @@ def _sdpa_wins(dtype: torch.dtype, group: int, head_dim: int, value_dim: int) ->
         q = torch.randn(1, kv_heads * group, _QUERIES, head_dim, generator=generator, dtype=dtype)
         k = torch.randn(1, kv_heads, _KEYS, head_dim, generator=generator, dtype=dtype)
         v = torch.randn(1, kv_heads, _KEYS, value_dim, generator=generator, dtype=dtype)
-        ours = devices.seconds(lambda: vector.attend(q, [Piece(k, v)], scale, Mask(offset)), devices.HOST)
-        sdpa = devices.seconds(lambda: library.causal(library.cpu_sdpa, q, k, v, scale, offset), devices.HOST)
-    return _MARGIN * sdpa < ours
+        ours = sdpa = math.inf
+        for _ in range(_ROUNDS):
+            ours = min(ours, devices.seconds(lambda: vector.attend(q, [Piece(k, v)], scale, Mask(offset)), q.device))
+            sdpa = min(
+                sdpa, devices.seconds(lambda: library.causal(library.cpu_sdpa, q, k, v, scale, offset), q.device)
+            )
+            if ours <= _MARGIN * sdpa:
+                return False
+    return True
 
 
 def sdpa_is_faster(q: Tensor, piece: Piece) -> bool:
